@@ -1,0 +1,26 @@
+"""Turn a trained residual network into a plain one."""
+
+from importlib import import_module
+from typing import Any
+
+# Resolved on first use, so that `skipless --help` does not wait for torch.
+_HOMES = {
+    "InputError": "errors",
+    "ResidualDistillation": "lightning.callbacks",
+    "convert": "conversion",
+    "export_onnx": "deploy.export",
+    "find_skips": "graph.skips",
+    "load": "checkpoint.store",
+    "save": "checkpoint.store",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'skipless' has no attribute {name!r}")
+    return getattr(import_module(f"skipless.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

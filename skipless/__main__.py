@@ -1,0 +1,3 @@
+from skipless.cli.app import main
+
+main()

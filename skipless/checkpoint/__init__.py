@@ -1,0 +1,1 @@
+"""Networks and weights on disk. Nothing here runs code from a file."""

@@ -1,0 +1,107 @@
+"""The options that commands share, and how their text is read."""
+
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from skipless.errors import InputError
+from skipless.training.clock import Allowance
+
+if TYPE_CHECKING:
+    from skipless.zoo.models import ModelOptions
+
+LARGEST_SIDE = 4096
+MODEL_HELP = "A timm name, torchvision:NAME, cifar_resnet20, file.py:factory, package.module:factory or a run's folder."
+DATA_HELP = "DIR/{train,val}/<class>/, DIR/<class>/, a flat folder of images, or digits, cifar10 or cifar100."
+
+Data = Annotated[str | None, Option(help=DATA_HELP)]
+Out = Annotated[Path | None, Option(help="The run's folder.", show_default="a fresh runs/<model>-<n>")]
+Weights = Annotated[Path | None, Option(help="Safetensors, a state dict or a Lightning checkpoint.")]
+NumClasses = Annotated[
+    int | None, Option(min=2, max=1_000_000, help="The model's outputs.", show_default="from the weights")
+]
+InputSize = Annotated[str | None, Option(help="224, or 192x256 for height and width.", show_default="the model's")]
+Mean = Annotated[str | None, Option(help="One value, or one a channel.", show_default="the model's, else ImageNet's")]
+Time = Annotated[str | None, Option(help="Total time for gradient steps: 20s, 10m, 1h30m.", show_default="10m")]
+Epochs = Annotated[float | None, Option(help="Total passes over the training images, in place of --time.")]
+Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, or with this model's latest.")]
+Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds new weights, the order of images and augmentation.")]
+Flip = Annotated[bool, Option(help="Mirror training images. Turn it off where left and right matter.")]
+Json = Annotated[bool, Option("--json", help="Print JSON in place of the summary.")]
+
+_NUMBER = r"(\d+\.?\d*|\.\d+)"
+_DURATION = re.compile(rf"(?:{_NUMBER}h)?(?:{_NUMBER}m(?:in)?)?(?:{_NUMBER}s)?")
+
+
+def allowance(time: str | None, epochs: float | None) -> Allowance | None:
+    if time is not None and epochs is not None:
+        raise InputError("--time and --epochs both set the length of training. Give one of them.")
+    if epochs is not None:
+        return Allowance(checked("--epochs", epochs, zero=True), "epochs")
+    if time is None:
+        return None
+    match = _DURATION.fullmatch(time.lower().replace(" ", "")) if 0 < len(time.strip()) < 40 else None
+    if match is None:
+        raise InputError(f"--time {time} is not a duration. Give a number with its unit, such as 20s, 10m or 1h30m.")
+    return Allowance(
+        sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True)), "seconds"
+    )
+
+
+def checked(option: str, value: float, zero: bool = False) -> float:
+    if not (0 < value < math.inf or (zero and value == 0)):
+        raise InputError(f"{option} {value:g} is out of range. Give a number {'of 0 or more' if zero else 'above 0'}.")
+    return value
+
+
+def model_options(
+    name: str,
+    weights: Path | None,
+    classes: int | None,
+    size: str | None,
+    mean: str | None = None,
+    std: str | None = None,
+) -> "ModelOptions":
+    sides, means, deviations = _size(size), _values("--mean", mean), _values("--std", std)
+    for deviation in deviations or ():
+        checked("--std", deviation)
+    from skipless.zoo.models import ModelOptions
+
+    return ModelOptions(name, weights, classes, sides, means, deviations)
+
+
+def join_values(words: list[str]) -> list[str]:
+    """Read `--mean 0.5 0.5 0.5` as `--mean 0.5,0.5,0.5`."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-2:-1] in (["--mean"], ["--std"]) and re.fullmatch(rf"-?{_NUMBER},?", word):
+            joined[-1] += f",{word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"([1-9]\d{0,5})(?:[x×,]([1-9]\d{0,5}))?", text.lower())
+    if match is None or max(int(side or 0) for side in match.groups()) > LARGEST_SIDE:
+        raise InputError(
+            f"--input-size {text} is not a size up to {LARGEST_SIDE}. Give 224, or 192x256 for height and width."
+        )
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _values(option: str, text: str | None) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        values = tuple(float(part) for part in re.split(r"[\s,]+", text.strip("[](), ")))
+    except ValueError:
+        values = (math.nan,)
+    if not all(map(math.isfinite, values)):
+        raise InputError(f"{option} {text} is not a list of numbers. Write it as {option} 0.5,0.5,0.5.")
+    return values

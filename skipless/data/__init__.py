@@ -1,0 +1,1 @@
+"""Images: finding, decoding, splitting and augmenting them."""

@@ -1,0 +1,51 @@
+"""Matching class folders to a teacher's outputs."""
+
+import unicodedata
+from dataclasses import dataclass
+
+from skipless.errors import InputError, some
+
+WAYS_OUT = "--finetune to first fit the teacher to them, or --ignore-labels to distil without labels"
+
+
+@dataclass(frozen=True)
+class ClassMap:
+    names: list[str]  # Of the outputs, once only `kept` are left.
+    how: str
+    kept: list[int] | None = None
+
+    def index(self, folders: list[str]) -> dict[str, int]:
+        outputs = {_key(name): number for number, name in enumerate(self.names)}
+        if unknown := [name for name in folders if _key(name) not in outputs]:
+            raise InputError(
+                f"The validation classes {some(unknown)} are not among the training classes. Rename or remove them."
+            )
+        return {name: outputs[_key(name)] for name in folders}
+
+
+def match_classes(folders: list[str], known: list[str] | None, outputs: int, only_these: bool) -> ClassMap:
+    """Map `folders`, which are sorted, to the teacher's `outputs`, whose names may be `known`."""
+    positions = {_key(name): number for number, name in enumerate(known or [])}
+    matched = {name: positions[_key(name)] for name in folders if _key(name) in positions}
+    if len(set(matched.values())) == len(folders):
+        ordered = sorted(folders, key=matched.__getitem__)
+        if len(folders) == outputs:
+            return ClassMap(ordered, "by name")
+        if only_these:
+            return ClassMap(ordered, f"by name, {len(folders)} of the teacher's {outputs}", sorted(matched.values()))
+        raise InputError(
+            f"The data holds only {len(folders)} of the teacher's {outputs} classes. Add --only-these-classes to keep "
+            f"just those outputs, {WAYS_OUT}."
+        )
+    if len(folders) == outputs and all(folders[number] == name for name, number in matched.items()):
+        return ClassMap(folders, "in sorted order")
+    strangers = [name for name in folders if name not in matched]
+    raise InputError(
+        f"The data's {len(folders)} classes do not match the teacher's {outputs} outputs: it knows none called "
+        f"{some(strangers)}. Add {WAYS_OUT}. (--only-these-classes needs folders that are named as the teacher's "
+        "classes are.)"
+    )
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold().replace("_", " ").strip()

@@ -1,0 +1,72 @@
+"""From a picture to a network's input."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms import functional as T
+
+IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize until `size / crop_fraction` is covered, crop the centre, divide by 255, subtract the mean, divide by std."""
+
+    size: tuple[int, int]  # Height and width.
+    mean: tuple[float, ...]  # One value for grey, three for RGB.
+    std: tuple[float, ...]
+    crop_fraction: float = 1.0
+    interpolation: str = "bilinear"
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Preprocessing":
+        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})  # type: ignore[arg-type]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.mean), *self.size
+
+    def example(self) -> Tensor:
+        return torch.zeros(1, *self.shape)
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """The cropped picture as height × width × channel bytes."""
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I;16"):  # Pillow's own conversion clips where it should scale.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = image.convert("L" if len(self.mean) == 1 else "RGB")
+        height, width = (int(side / self.crop_fraction) for side in self.size)
+        if (image.height, image.width) != (height, width):
+            cover = [max(height, image.height * width // image.width), max(width, image.width * height // image.height)]
+            image = T.resize(image, cover, InterpolationMode(self.interpolation))
+        if (image.height, image.width) != self.size:
+            image = T.center_crop(image, list(self.size))
+        return np.atleast_3d(np.asarray(image))
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        mean, std = (
+            255 * torch.tensor(values, device=pixels.device).view(-1, 1, 1) for values in (self.mean, self.std)
+        )
+        return (pixels - mean).div_(std)
+
+    def __str__(self) -> str:
+        return (
+            f"{'×'.join(map(str, self.shape))}, {self.interpolation}, centre crop {self.crop_fraction:g}, "
+            f"mean {listed(self.mean)}, std {listed(self.std)}"
+        )
+
+
+def listed(values: tuple[float, ...]) -> str:
+    return ",".join(f"{value:.4g}" for value in values)
+
+
+def for_channels(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    return values if len(values) == channels else (round(sum(values) / len(values), 6),) * channels

@@ -1,0 +1,70 @@
+"""Respelling an exported graph in the few, older operators that NPU tool chains take."""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+
+def lower(model: onnx.ModelProto, opset: int) -> None:
+    """Rewrite `model` for `opset`. An operator that does not exist there is left for the checker to name."""
+    graph = model.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    shapes = shapes_in(model)
+    nodes = []
+    for node in graph.node:
+        constant = len(node.input) == 2 and node.input[1] in constants and node.op_type != "Conv"
+        argument = numpy_helper.to_array(constants[node.input[1]]) if constant else None
+        nodes += _respelt(node, argument, shapes, opset)
+    del graph.node[:]
+    graph.node.extend(nodes)
+    read = {name for node in nodes for name in node.input}
+    for position in reversed(range(len(graph.initializer))):
+        if graph.initializer[position].name not in read:
+            del graph.initializer[position]
+    # The exporter's notes hold stack traces with the paths of this computer.
+    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    del graph.value_info[:], model.opset_import[:]
+    model.opset_import.append(helper.make_opsetid("", opset))
+    model.ir_version = helper.find_min_ir_version_for(model.opset_import)
+
+
+def shapes_in(model: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
+    graph = model.graph
+    values = (*graph.input, *graph.value_info, *graph.output)
+    shapes = {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in values}
+    return shapes | {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+
+
+def _respelt(
+    node: onnx.NodeProto, argument: np.ndarray | None, shapes: dict[str, tuple[int, ...]], opset: int
+) -> list[onnx.NodeProto]:
+    source, result = node.input[0] if node.input else "", node.output[0]
+    before, after = shapes.get(source, ()), shapes.get(result, ())
+    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+    def make(op: str, inputs: list[str], output: str = result, **settings: object) -> onnx.NodeProto:
+        return helper.make_node(op, inputs, [output], f"{op}_{output}", **settings)  # type: ignore[arg-type]
+
+    averages_all = len(before) == 4 and (
+        (node.op_type == "ReduceMean" and argument is not None and sorted(argument % 4) == [2, 3])
+        or (node.op_type == "AveragePool" and tuple(attributes["kernel_shape"]) == before[2:] and after[2:] == (1, 1))
+    )
+    if averages_all and not any(attributes.get("pads", ())):
+        if len(after) == 4:
+            return [make("GlobalAveragePool", [source])]
+        return [make("GlobalAveragePool", [source], f"{result}_pooled"), make("Flatten", [f"{result}_pooled"])]
+    if node.op_type in ("Reshape", "Squeeze") and len(after) == 2 and after[:1] == before[:1]:
+        return [make("Flatten", [source])]
+    if node.op_type == "HardSwish" and opset < 14:
+        return [make("HardSigmoid", [source], f"{result}_gate", alpha=1 / 6), make("Mul", [source, f"{result}_gate"])]
+    if not onnx.defs.has(node.op_type, opset):
+        return [node]
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    # Later attributes are dropped; if one mattered, the comparison with PyTorch fails.
+    settings = {name: value for name, value in attributes.items() if name in schema.attributes}
+    inputs = list(node.input)
+    if argument is not None and len(schema.inputs) == 1 and (name := {"axes", "split"} & schema.attributes.keys()):
+        settings[name.pop()], inputs = argument.reshape(-1).tolist(), inputs[:1]
+    return [helper.make_node(node.op_type, inputs, node.output, node.name, **settings)]

@@ -1,0 +1,18 @@
+"""The errors that a user can act on."""
+
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The input is wrong. The message names the cause and the way out."""
+
+
+def gist(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+
+
+def some(names: Iterable[object], most: int = 4) -> str:
+    listed = [str(name) for name in names]
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

@@ -1,0 +1,1 @@
+"""Reading a network: its graph, its skips and its cost."""

@@ -1,0 +1,58 @@
+"""What a network costs for one image: multiply-accumulates, parameters and live activations."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from torch import fx, nn
+
+from skipless.graph.operators import ACTIVATION, ADD, CONV, VIEW, is_a, is_per_channel
+from skipless.graph.trace import computed, layer, sources
+
+
+@dataclass(frozen=True)
+class Cost:
+    macs: int
+    parameters: int  # With BatchNorm folded.
+    peak_activations: int  # In values, which is bytes in INT8.
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operator of a graph, as far as cost goes."""
+
+    output: Hashable
+    inputs: Sequence[Hashable]
+    size: int
+    in_place: bool = False  # It may overwrite an input that nothing reads later.
+    macs: int = 0
+    parameters: int = 0
+
+
+def total_cost(steps: Sequence[Step]) -> Cost:
+    last_read = {name: position for position, step in enumerate(steps) for name in step.inputs}
+    live: dict[Hashable, int] = {}
+    peak = 0
+    for position, step in enumerate(steps):
+        ending = {name for name in step.inputs if last_read[name] == position}
+        overwrites = step.in_place and any(live[name] >= step.size for name in ending)
+        peak = max(peak, sum(live.values()) + (0 if overwrites else step.size))
+        live = {name: size for name, size in live.items() if name not in ending} | {step.output: step.size}
+    return Cost(sum(step.macs for step in steps), sum(step.parameters for step in steps), peak)
+
+
+def graph_cost(graph: fx.GraphModule) -> Cost:
+    """The cost of a traced network. Leaves other than convolutions and linear layers count as free."""
+    return total_cost([_step(node) for node in computed(graph)])
+
+
+def _step(node: fx.Node) -> Step:
+    size = math.prod((node.meta["shape"] or ())[1:])
+    module, weight = layer(node), None
+    if isinstance(module, nn.Conv2d | nn.Linear):
+        weight = module.weight.shape
+    elif is_a(node, CONV | {"linear"}) and len(node.all_input_nodes) > 1:
+        weight = node.all_input_nodes[1].meta["shape"]
+    if weight is None:
+        return Step(node, sources(node), size, is_per_channel(node) or is_a(node, ACTIVATION | ADD | VIEW))
+    return Step(node, sources(node), size, False, size * math.prod(weight[1:]), math.prod(weight) + weight[0])

@@ -1,0 +1,162 @@
+"""Tracing a network into a torch.fx graph that knows each value's shape."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from skipless.errors import InputError, gist
+from skipless.nn.modes import evaluating
+
+
+class _Tracer(fx.Tracer):
+    """Runs the example beside the trace, so that `if x.shape != y.shape` and in-place statements come out right."""
+
+    def __init__(self, example: Tensor | None, leaves: tuple[type, ...]) -> None:
+        super().__init__()
+        self.example, self.leaves = example, leaves
+        self.values: dict[fx.Node, Any] = {}
+        self.running = False
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return isinstance(m, self.leaves) or super().is_leaf_module(m, module_qualified_name)
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.running or type(m) is nn.Identity:
+            return forward(*args, **kwargs)
+        return super().call_module(m, forward, args, kwargs)
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        return attr_val if self.running else super().getattr(attr, attr_val, parameter_proxy_cache)
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        # One input; options such as `return_features=False` keep their defaults.
+        def forward(module: nn.Module, x: Tensor) -> Any:
+            return root_fn(module, x)
+
+        return super().create_args_for_root(forward, is_module)
+
+    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **named: Any) -> fx.Node:
+        node = super().create_node(kind, target, args, kwargs, *rest, **named)
+        if self.example is not None and kind != "output":
+            self.running = True
+            try:
+                self._run(node, self.example)
+            finally:
+                self.running = False
+        return node
+
+    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **named: Any) -> fx.Proxy:
+        proxy = super().create_proxy(kind, target, args, kwargs, *rest, **named)
+        if proxy.node.meta.get("in_place") and isinstance(args[0], fx.Proxy):
+            args[0].node = proxy.node  # Later readers of the same variable see the new value.
+        return proxy
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        if obj.node not in self.values or obj.node.meta["reads_values"]:
+            raise fx.proxy.TraceError("its control flow depends on the values in a tensor")
+        return bool(self.values[obj.node])
+
+    def _run(self, node: fx.Node, example: Tensor) -> None:
+        args: Any = fx.map_arg(node.args, self.values.__getitem__)
+        kwargs: Any = fx.map_arg(node.kwargs, self.values.__getitem__)
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        version = None if first is None else first._version
+        if node.op == "placeholder":
+            value = example.clone()
+        elif node.op == "call_function":
+            value = node.target(*args, **kwargs)  # type: ignore[operator]
+        elif node.op == "call_method":
+            value = getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        else:
+            value = self.root
+            for name in str(node.target).split("."):
+                value = getattr(value, name)
+            value = value(*args, **kwargs) if node.op == "call_module" else value
+        self.values[node] = value
+        asks_shape = node.target in ("size", "dim", "numel", getattr) and not isinstance(value, Tensor)
+        reads = node.op == "placeholder" or any(source.meta["reads_values"] for source in node.all_input_nodes)
+        same = first is not None and value is first
+        node.meta.update(
+            shape=tuple(value.shape) if isinstance(value, Tensor) else None,
+            reads_values=reads and not asks_shape,
+            in_place=same and value._version != version,
+            no_op=same and value._version == version,
+        )
+
+
+def trace(model: nn.Module, example: Tensor | None, leaves: tuple[type, ...] = ()) -> fx.GraphModule:
+    """The graph of `model` in eval mode. It shares the model's layers."""
+    tracer, attributes = _Tracer(example, leaves), set(vars(model))
+    with torch.inference_mode(False), evaluating(model):
+        if example is not None:
+            check_runs(model, example)
+        try:
+            graph = tracer.trace(model)
+            for node in reversed(graph.nodes):
+                unread = not node.users and (example is not None or node.target is torch._assert)
+                if unread and node.op not in ("placeholder", "output"):
+                    graph.erase_node(node)
+            return fx.GraphModule(model, graph)
+        except Exception as error:
+            where = next(reversed(tracer.module_stack.values()), (type(model).__name__,))[0]
+            raise InputError(
+                f"Cannot trace {where}: {gist(error)}. Its forward must be a fixed sequence of tensor operations "
+                "that torch.fx can follow; move other logic outside the network."
+            ) from error
+        finally:
+            for constant in set(vars(model)) - attributes:  # fx parks tensor constants on the model.
+                delattr(model, constant)
+
+
+def check_runs(model: nn.Module, example: Tensor) -> Any:
+    """The model's output for the example, or a message if it does not take that input."""
+    try:
+        with evaluating(model):
+            return model(example.clone())
+    except Exception as error:
+        raise InputError(
+            f"{type(model).__name__}{inspect.signature(model.forward)} fails on one input of shape "
+            f"{'×'.join(map(str, example.shape))}: {gist(error)}. Give the size that it takes (--input-size, or the "
+            "example in Python)."
+        ) from error
+
+
+def sources(node: fx.Node) -> list[fx.Node]:
+    """The inputs of a node that are computed from the network's input, leaving out weights and shapes."""
+    return [source for source in node.all_input_nodes if source.meta["reads_values"]]
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if user.op == "output" or user.meta["reads_values"]]
+
+
+def computed(graph: fx.GraphModule) -> Iterator[fx.Node]:
+    return (node for node in graph.graph.nodes if node.op != "output" and node.meta["reads_values"])
+
+
+def layer(node: fx.Node) -> nn.Module | None:
+    owner = node.graph.owning_module
+    return owner.get_submodule(str(node.target)) if owner is not None and node.op == "call_module" else None
+
+
+def output_of(graph: fx.GraphModule) -> Any:
+    return graph.graph.output_node().args[0]
+
+
+def section(graph: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> fx.GraphModule:
+    """The part of a graph that computes `outputs` from `inputs`, as a module that shares its layers."""
+    part = fx.Graph()
+    copies = {node: part.placeholder(f"input{number}") for number, node in enumerate(inputs)}
+    needed: set[fx.Node] = set()
+    fx.map_arg(outputs, needed.add)  # type: ignore[arg-type]
+    for node in reversed(graph.graph.nodes):
+        if node in needed and node not in copies:
+            needed.update(node.all_input_nodes)
+    for node in graph.graph.nodes:
+        if node in needed and node not in copies:
+            copies[node] = part.node_copy(node, copies.__getitem__)
+    part.output(fx.map_arg(outputs, copies.__getitem__))
+    return fx.GraphModule(graph, part)

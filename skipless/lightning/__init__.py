@@ -1,0 +1,1 @@
+"""Methods as Lightning callbacks."""

@@ -1,0 +1,1 @@
+"""Ways to remove skips, in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""The layers that skipless puts into networks."""

@@ -1,0 +1,44 @@
+"""Counting what gradient steps have used of `--time` or `--epochs`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Allowance:
+    amount: float
+    unit: Literal["seconds", "epochs"]
+
+    def __str__(self) -> str:
+        return f"--time {self.amount:g}s" if self.unit == "seconds" else f"--epochs {self.amount:g}"
+
+
+@dataclass
+class Spent:
+    seconds: float = 0.0
+    epochs: float = 0.0
+    steps: int = 0
+
+    def __add__(self, other: "Spent") -> "Spent":
+        return Spent(self.seconds + other.seconds, self.epochs + other.epochs, self.steps + other.steps)
+
+    def of(self, allowance: Allowance) -> float:
+        return self.seconds if allowance.unit == "seconds" else self.epochs
+
+
+@dataclass
+class Clock:
+    """One schedule's stretch of a run: it began at `start`, and ends when `spent` reaches `end`."""
+
+    spent: Spent
+    start: Spent
+    end: Allowance
+
+    @property
+    def progress(self) -> float:
+        start = self.start.of(self.end)
+        left, length = self.end.amount - self.spent.of(self.end), self.end.amount - start
+        return 1 - left / length if left > 1e-9 and length > 0 else 1.0
+
+    def tick(self, seconds: float, epochs: float) -> None:
+        self.spent += Spent(seconds, epochs, 1)

@@ -1,0 +1,36 @@
+"""The stream of training inputs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from skipless.data.augment import augment
+from skipless.data.images import Batch, Images
+from skipless.training.hardware import best_device
+
+
+@dataclass(frozen=True)
+class Feed:
+    images: Images
+    batch_size: int
+    mirror: bool
+
+    @property
+    def epochs_per_step(self) -> float:
+        return 1 / max(1, len(self.images) // self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Augmented, normalised batches on the device, without end."""
+        generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+        device = best_device()
+        for pixels, labels in self.images.endless(self.batch_size, generator):
+            x = self.images.preprocessing.normalise(augment(pixels.to(device), self.mirror))
+            yield x, None if labels is None else labels.to(device)
+
+    def unaugmented(self) -> Iterator[Tensor]:
+        """Each image once, and once more mirrored if that is allowed."""
+        for mirrored in (False, True)[: 1 + self.mirror]:
+            for pixels, _ in self.images.batches():
+                yield self.images.preprocessing.normalise(pixels.flip(3) if mirrored else pixels).to(best_device())

@@ -1,0 +1,93 @@
+"""`--finetune`: fitting a pretrained teacher to the user's classes."""
+
+import copy
+from dataclasses import asdict, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from skipless.checkpoint.progress import read_progress, write_progress
+from skipless.data.images import Images, Splits
+from skipless.nn.modes import watching
+from skipless.scores import accuracy
+from skipless.training import regimes
+from skipless.training.clock import Clock, Spent
+from skipless.training.console import say
+from skipless.training.feed import Feed
+from skipless.training.fit import fit
+from skipless.training.hardware import logits_of
+from skipless.training.run_folder import Run
+from skipless.zoo.heads import Head, set_head
+
+SHARE = 0.25  # Of the students' allowance, and on top of it.
+GOOD_ENOUGH = 99.0
+
+
+def finetune(model: nn.Module, head: Head, splits: Splits, mirror: bool, run: Run) -> None:
+    """Fit the new head on frozen features, then everything; keep whichever does better on held-out images."""
+    path = run.checkpoint("teacher.pt")
+    state = read_progress(path)
+    if not state:
+        _fit_head(model, head, splits.fit.part(slice(10_000 if splits.fit.small else 2_000)))
+        state = {"best": copy.deepcopy(model.state_dict()), "spent": asdict(Spent())}
+    model.load_state_dict(state["best"])
+    if "spent" not in state:
+        return
+    score, loss = _held_out(model, splits)
+    say(f"Teacher with a new last layer: {score:.1f}% on held-out training images.")
+    if score < GOOD_ENOUGH:
+        regime = regimes.fine_tuning(model, splits.fit.small)
+        if "live" in state:
+            model.load_state_dict(state["live"])
+            regime.optimiser.load_state_dict(state["optimiser"])
+        clock = Clock(Spent(**state["spent"]), Spent(), replace(run.allowance, amount=SHARE * run.allowance.amount))
+
+        def save() -> None:
+            live = {
+                "live": model.state_dict(),
+                "optimiser": regime.optimiser.state_dict(),
+                "spent": asdict(clock.spent),
+            }
+            write_progress(path, state | live)
+
+        fit(
+            "Fine-tuning the teacher",
+            model,
+            regime,
+            Feed(splits.fit, regimes.batch_size(splits.fit.small), mirror),
+            clock,
+            save,
+        )
+        if not _held_out(model, splits)[1] < loss:
+            model.load_state_dict(state["best"])
+    write_progress(path, {"best": model.state_dict()})
+
+
+def _held_out(model: nn.Module, splits: Splits) -> tuple[float, float]:
+    logits, labels = logits_of(model, splits.choose)
+    assert labels is not None
+    return accuracy(logits, labels), F.cross_entropy(logits, labels).item()
+
+
+def _fit_head(model: nn.Module, head: Head, images: Images) -> None:
+    seen: list[Tensor] = []
+    with watching([head], lambda _, inputs, __: seen.append(inputs[0].reshape(*inputs[0].shape[:2], -1).mean(2))):
+        _, labels = logits_of(model, images)
+    assert labels is not None
+    features = torch.cat(seen)
+    mean = features.mean(0) if head.bias is not None else torch.zeros_like(features[0])
+    deviation = (features - mean).std() + 1e-8
+    features, labels = (features - mean) / deviation, labels.to(features.device)
+    linear = nn.Linear(features.shape[1], len(head.weight), head.bias is not None, features.device)
+    optimiser = torch.optim.LBFGS(linear.parameters(), max_iter=100, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        optimiser.zero_grad()
+        loss = F.cross_entropy(linear(features), labels) + linear.weight.square().sum() / len(features)
+        loss.backward()
+        return loss
+
+    optimiser.step(objective)
+    weight = linear.weight / deviation
+    set_head(head, weight, None if head.bias is None else linear.bias - weight @ mean)

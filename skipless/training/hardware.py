@@ -1,0 +1,39 @@
+"""Where and in which type networks run."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from skipless.data.images import Images
+from skipless.nn.modes import evaluating
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def has_fast_bfloat16() -> bool:
+    """Where it is only emulated, it is many times slower than float32."""
+    if best_device().type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def placed(network: nn.Module) -> nn.Module:
+    return network.to(best_device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def logits_of(network: nn.Module, images: Images) -> tuple[Tensor, Tensor | None]:
+    """The network's float32 outputs for these images, and their labels."""
+    with evaluating(placed(network)):
+        (logits,), labels = outputs_of([lambda x: network(x.to(best_device())).cpu()], images)
+    return logits, labels
+
+
+def outputs_of(functions: Iterable[Callable[[Tensor], Tensor]], images: Images) -> tuple[list[Tensor], Tensor | None]:
+    outputs, labels = [], []
+    for pixels, batch_labels in images.batches():
+        outputs.append([function(images.preprocessing.normalise(pixels)) for function in functions])
+        labels += [] if batch_labels is None else [batch_labels]
+    return [torch.cat(each) for each in zip(*outputs, strict=True)], torch.cat(labels) if labels else None

@@ -1,0 +1,28 @@
+"""What the commands were asked to do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from skipless.training.clock import Allowance
+from skipless.zoo.models import ModelOptions
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    model: ModelOptions
+    data: str | None = None
+    out: Path | None = None
+    allowance: Allowance | None = None  # None: that of the resumed run, else ten minutes.
+    resume: bool = False
+    seed: int = 0
+    flip: bool = True
+
+
+@dataclass(frozen=True)
+class DistillOptions(RunOptions):
+    budget: float | None = None
+    max_drop: float = 1.0
+    init: str = "teacher"
+    finetune: bool = False
+    only_these_classes: bool = False
+    ignore_labels: bool = False

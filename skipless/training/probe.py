@@ -1,0 +1,50 @@
+"""Choosing a warm start's step size by a short trial, since too large a one wrecks it."""
+
+import copy
+import itertools
+import time
+
+import torch
+from torch import Tensor, nn
+
+from skipless.methods.base import Method
+from skipless.training.clock import Clock
+from skipless.training.feed import Feed
+from skipless.training.hardware import best_device, has_fast_bfloat16
+from skipless.training.optimiser import StandardisedMuon
+
+FIRST, GROWTH, LARGEST = 4e-5, 1.25, 8e-3
+TOLERATED_RISE = 1.25
+LONGEST = 0.25  # As a share of the student's allowance.
+DEBUG = False
+
+
+def probe_step_size(student: nn.Module, method: Method, feed: Feed, clock: Clock) -> float:
+    """Raise the step size every step until the loss on a fixed batch rises. The student is left as it was."""
+    weights, batches = copy.deepcopy(student.state_dict()), (x for x, _ in feed)
+    fixed = next(batches)
+    optimiser = StandardisedMuon(student, [fixed], FIRST)
+
+    def loss_on(x: Tensor) -> Tensor:
+        with torch.autocast(best_device().type, torch.bfloat16, has_fast_bfloat16()):
+            with method.watching(student):
+                student(x)
+            return method.loss()
+
+    start, lr = loss_on(fixed).item(), FIRST
+    for step in itertools.count(1):
+        began = time.perf_counter()
+        for group in optimiser.param_groups:
+            group["lr"] = lr
+        loss_on(next(batches)).backward()
+        optimiser.step()
+        student.zero_grad()
+        risen = step % 2 == 0 and not (now := loss_on(fixed).item()) < TOLERATED_RISE * start
+        if DEBUG and step % 2 == 0:
+            print(f"{lr:.1e}:{now / start:.2f}", end=" ", flush=True)
+        clock.tick(time.perf_counter() - began, feed.epochs_per_step)
+        if risen or lr >= LARGEST or clock.progress >= LONGEST:
+            break
+        lr *= GROWTH
+    student.load_state_dict(weights)
+    return lr / 2

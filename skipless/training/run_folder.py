@@ -1,0 +1,141 @@
+"""A run's folder: never an earlier run's unless resumed, and held by one process at a time."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import nn
+
+from skipless.data.sources import Source
+from skipless.errors import InputError, gist
+from skipless.files import write_json
+from skipless.training.clock import Allowance
+from skipless.training.console import say
+from skipless.training.options import RunOptions
+
+FORMAT_VERSION = 1
+SETTINGS_FILE = "run.json"
+DEFAULT_ALLOWANCE = Allowance(600, "seconds")
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    allowance: Allowance
+
+    def checkpoint(self, name: str) -> Path:
+        return self.folder / "checkpoints" / name
+
+
+def check_out(options: RunOptions) -> None:
+    """Refuse a folder that cannot be used, before anything slow happens."""
+    out = options.out
+    if out is None:
+        if options.resume and not _earlier_runs(options):
+            raise InputError(f"There is no {RUNS}/{options.model.short_name}-N to resume. Name the run with --out.")
+        return
+    blocking = next(path for path in (out, *out.resolve().parents) if path.exists())
+    if not blocking.is_dir():
+        raise InputError(f"{blocking} is a file. Give --out a new folder.")
+    resumable = (out / SETTINGS_FILE).exists()
+    if (
+        out.exists()
+        and any(not path.name.startswith(".") for path in out.iterdir())
+        and not (options.resume and resumable)
+    ):
+        way_out = ", or add --resume to go on with that run" if resumable else ""
+        raise InputError(f"{out} is already in use, and nothing in it was changed. Give --out a new folder{way_out}.")
+
+
+@contextmanager
+def opened_run(options: RunOptions, identity: dict[str, Any]) -> Iterator[Run]:
+    """Make or reopen the folder. `identity` is what a resumed run must share with the first."""
+    folder = options.out or (_earlier_runs(options)[-1] if options.resume else None)
+    try:
+        folder = folder or _fresh_folder(options)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another skipless is running in {folder}. Wait for it, or give another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder or RUNS}: {gist(error)}. Give another --out.") from error
+    with lock:
+        check_out(options)  # Another run may have finished here meanwhile.
+        identity = json.loads(json.dumps(identity))
+        allowance = options.allowance or DEFAULT_ALLOWANCE
+        if (folder / SETTINGS_FILE).exists():
+            earlier = _earlier_allowance(folder, identity)
+            allowance = options.allowance or earlier
+        for leftover in folder.rglob(".*.partial"):
+            leftover.unlink()
+        write_json(
+            folder / SETTINGS_FILE,
+            {"format_version": FORMAT_VERSION, "identity": identity, "allowance": asdict(allowance)},
+        )
+        try:
+            yield Run(folder, allowance)
+        except KeyboardInterrupt:
+            say(f"Stopped. To go on, run the same command with --resume --out {folder}")
+            raise
+
+
+def weights_digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for value in model.state_dict().values():
+        digest.update(value.detach().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def data_digest(source: Source | None) -> str | None:
+    """Of the files' names and classes, so that the data may move but not change its splits."""
+    if source is None:
+        return None
+    entries = [
+        [(getattr(picture, "name", ""), label) for picture, label in part] for part in (source.train, source.validation)
+    ]
+    return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
+
+
+def _earlier_allowance(folder: Path, identity: dict[str, Any]) -> Allowance:
+    try:
+        stored = json.loads((folder / SETTINGS_FILE).read_text(encoding="utf-8"))
+        version, earlier, allowance = stored["format_version"], stored["identity"], Allowance(**stored["allowance"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder / SETTINGS_FILE} is damaged ({gist(error)}). Start again with a new --out."
+        ) from error
+    if version > FORMAT_VERSION:
+        raise InputError(f"A newer skipless made {folder}. Upgrade to resume it.")
+    for name, value in identity.items():
+        if earlier.get(name) != value:
+            values = f" ({earlier.get(name)}, now {value})" if name.startswith("--") else ""
+            raise InputError(
+                f"The run in {folder} was made with a different {name}{values}. Resume it with the same command, or "
+                "give a new --out."
+            )
+    return allowance
+
+
+def _earlier_runs(options: RunOptions) -> list[Path]:
+    numbers = {path: path.name.removeprefix(f"{options.model.short_name}-") for path in RUNS.glob("*-*")}
+    runs = [path for path, number in numbers.items() if number.isdecimal() and (path / SETTINGS_FILE).exists()]
+    return sorted(runs, key=lambda path: int(numbers[path]))
+
+
+def _fresh_folder(options: RunOptions) -> Path:
+    earlier = [int(path.name.rpartition("-")[2]) for path in _earlier_runs(options)]
+    for number in itertools.count(max(earlier, default=0) + 1):
+        folder = RUNS / f"{options.model.short_name}-{number}"
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return folder

@@ -1,0 +1,1 @@
+"""Where models come from: names, factories and our own families."""

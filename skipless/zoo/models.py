@@ -1,0 +1,113 @@
+"""A model as the commands take it: architecture, weights, preprocessing and class names."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from skipless.checkpoint.weights import load_weights, read_weights, weights_for
+from skipless.data.preprocessing import IMAGENET, Preprocessing, for_channels
+from skipless.data.sources import Source
+from skipless.errors import InputError
+from skipless.nn.modes import looks_untrained
+from skipless.zoo.heads import Head, count_outputs, find_head, reset_head
+from skipless.zoo.names import Built, build, is_factory
+
+USUAL_SIZE = 224
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    name: str
+    weights: Path | None = None
+    num_classes: int | None = None
+    input_size: tuple[int, int] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+    @property
+    def short_name(self) -> str:
+        return re.sub(r"[^\w.-]+", "-", Path(self.name.rpartition(":")[2]).name) or "model"
+
+
+@dataclass
+class Classifier:
+    model: nn.Module
+    preprocessing: Preprocessing
+    classes: list[str] | None
+
+    @property
+    def outputs(self) -> int:
+        return count_outputs(self.model, self.preprocessing.example())
+
+    @property
+    def head(self) -> Head:
+        return find_head(self.model, self.preprocessing.example())
+
+    def about(self) -> dict[str, Any]:
+        return {"preprocessing": self.preprocessing.as_dict(), "classes": self.classes}
+
+
+def open_model(options: ModelOptions, source: Source | None, pretrained: bool) -> Classifier:
+    if options.weights is None:
+        built = build(options.name, pretrained, None if pretrained else options.num_classes)
+    else:
+        built = _with_weights(options, options.weights)
+    return Classifier(built.model.float().cpu().eval(), _preprocessing(options, built, source), built.classes)
+
+
+def open_teacher(options: ModelOptions, source: Source | None) -> Classifier:
+    """As `open_model`, refusing one that has never been trained."""
+    teacher = open_model(options, source, pretrained=True)
+    # A factory that loads its own weights gives the same ones twice.
+    doubtful = options.weights is None and is_factory(options.name)
+    if looks_untrained(teacher.model) or (doubtful and _differs(teacher.model, build(options.name, True).model)):
+        raise InputError(
+            f"{options.name} has random weights, so it has nothing to teach. Give trained ones with --weights FILE, or "
+            f"train it first: skipless train --model {options.name} --data DIR"
+        )
+    if options.num_classes not in (None, teacher.outputs):
+        raise InputError(
+            f"{options.name} has {teacher.outputs} outputs, not {options.num_classes}. Drop --num-classes; --finetune "
+            "fits a teacher to the classes of --data."
+        )
+    return teacher
+
+
+def _differs(one: nn.Module, other: nn.Module) -> bool:
+    return not all(torch.equal(a, b.to(a)) for a, b in zip(one.parameters(), other.parameters(), strict=True))
+
+
+def _with_weights(options: ModelOptions, path: Path) -> Built:
+    stored = read_weights(path)
+    built = build(options.name, False, options.num_classes)
+    weights = weights_for(built.model, stored, path)
+    heads = [(name, module) for name, module in built.model.named_modules() if isinstance(module, Head)]
+    if heads and (trained := weights.get(f"{heads[-1][0]}.weight")) is not None:
+        head = heads[-1][1]
+        if len(trained) != len(head.weight) and options.num_classes in (None, len(trained)):
+            reset_head(head, len(trained))
+            built.classes = None
+    load_weights(built.model, weights, path)
+    return built
+
+
+def _preprocessing(options: ModelOptions, built: Built, source: Source | None) -> Preprocessing:
+    channels = next((conv.in_channels for conv in built.model.modules() if isinstance(conv, nn.Conv2d)), 3)
+    channels = 1 if channels == 1 else 3
+    fields: dict[str, Any] = {"mean": IMAGENET[0], "std": IMAGENET[1], **built.preprocessing}
+    for name, given in (("mean", options.mean), ("std", options.std)):
+        if given is not None and len(given) not in (1, channels):
+            raise InputError(
+                f"--{name} has {len(given)} values for a model with {channels} channels. Give one a channel."
+            )
+        fields[name] = for_channels(tuple(given or fields[name]), channels)
+    native = source.common_size() if source is not None else None
+    fallback = native if native is not None and max(native) <= USUAL_SIZE else (USUAL_SIZE, USUAL_SIZE)
+    fields["size"] = tuple(options.input_size or fields.get("size", fallback))
+    if options.input_size is not None and options.input_size == native:
+        fields["crop_fraction"] = 1.0  # Pictures of just the size that was asked for need no crop.
+    return Preprocessing.from_dict(fields)

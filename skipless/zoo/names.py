@@ -1,0 +1,147 @@
+"""What a MODEL argument names."""
+
+import difflib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from skipless.checkpoint.store import MODEL_FILE, load_with_about
+from skipless.errors import InputError, gist, some
+from skipless.zoo.cifar import DEPTHS, CifarResNet
+
+ZOO = {f"cifar_resnet{depth}": depth for depth in DEPTHS}
+FORMS = "a timm name, torchvision:NAME, a zoo name such as cifar_resnet20, file.py:factory or an earlier run's folder"
+
+
+@dataclass
+class Built:
+    model: nn.Module
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # The fields that the model's configuration states.
+    classes: list[str] | None = None
+
+
+def build(name: str, pretrained: bool, classes: int | None = None) -> Built:
+    """The named model, with `classes` outputs if that is given, else with its published weights if `pretrained`."""
+    options = {} if classes is None else {"num_classes": classes}
+    if name in ZOO:
+        return Built(CifarResNet(ZOO[name], **options), {"size": (32, 32)})
+    if name.startswith("torchvision:"):
+        return _torchvision(name.removeprefix("torchvision:"), pretrained, options)
+    if Path(name).is_dir() and (Path(name) / MODEL_FILE).exists():
+        model, about = load_with_about(name)
+        return Built(model, about.get("preprocessing", {}), about.get("classes"))
+    if is_factory(name):
+        return _factory(name, options)
+    return _timm(name, pretrained, options)
+
+
+def is_factory(name: str) -> bool:
+    return ":" in name and not name.startswith(("torchvision:", "hf-hub:", "local-dir:")) and not Path(name).is_dir()
+
+
+def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
+    import timm
+
+    known = {*timm.list_models(), *timm.list_pretrained()}
+    if name not in known and ":" not in name:
+        if Path(name).exists():
+            raise InputError(
+                f"{name} is not a finished run's folder. MODEL is {FORMS}; a weights file goes to --weights."
+            )
+        raise _unknown(name, [*known, *ZOO])
+    model = _downloading(name, lambda: timm.create_model(name, pretrained=pretrained, **options))
+    config = model.pretrained_cfg
+    preprocessing = {
+        "size": config["input_size"][1:],
+        "mean": config["mean"],
+        "std": config["std"],
+        "crop_fraction": config["crop_pct"],
+        "interpolation": config["interpolation"],
+    }
+    names = config.get("label_names") or (_imagenet_ids() if config["num_classes"] == 1000 else None)
+    return Built(model, preprocessing, names if not options else None)
+
+
+def _torchvision(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
+    from torchvision import models
+
+    if name not in models.list_models(models):
+        raise _unknown(f"torchvision:{name}", [f"torchvision:{known}" for known in models.list_models(models)])
+    weights = models.get_model_weights(name).DEFAULT
+    model = _downloading(name, lambda: models.get_model(name, weights=weights if pretrained else None, **options))
+    preset = weights.transforms()
+    preprocessing = {
+        "size": (preset.crop_size[0],) * 2,
+        "mean": preset.mean,
+        "std": preset.std,
+        # The default weights' tighter crop suits them alone; other weights were most likely tested the classic way.
+        "crop_fraction": preset.crop_size[0] / preset.resize_size[0] if pretrained else 0.875,
+        "interpolation": preset.interpolation.value,
+    }
+    return Built(model, preprocessing, None if options else _imagenet_ids())
+
+
+def _factory(name: str, options: dict[str, Any]) -> Built:
+    home, _, attribute = name.rpartition(":")
+    try:
+        module = _import_file(Path(home)) if home.lower().endswith(".py") else _import_module(home)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Cannot import {home}: {gist(error)}. MODEL is {FORMS}.") from error
+    factory = getattr(module, attribute, None)
+    if not callable(factory):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise InputError(f"{home} has no function or class called {attribute}. It defines {some(own, 8) or 'none'}.")
+    try:
+        takes_classes = "num_classes" in inspect.signature(factory).parameters
+        model = factory if isinstance(factory, nn.Module) else factory(**options if takes_classes else {})
+    except Exception as error:
+        raise InputError(
+            f"{name}() failed: {gist(error)}. The factory must build the model with no arguments."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name}() returned {type(model).__name__}. The factory must return a torch.nn.Module.")
+    config = getattr(model, "pretrained_cfg", {})
+    return Built(model, {key: config[key] for key in ("mean", "std") if key in config})
+
+
+def _import_module(name: str) -> Any:
+    sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def _import_file(file: Path) -> Any:
+    if not file.is_file():
+        raise FileNotFoundError("there is no such file")
+    sys.path.append(str(file.resolve().parent))  # It may import its neighbours.
+    spec = importlib.util.spec_from_file_location(f"skipless_user_{file.stem}", file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _downloading(name: str, create: Callable[[], Any]) -> Any:
+    try:
+        return create()
+    except Exception as error:
+        raise InputError(
+            f"Cannot get pretrained weights for {name}: {gist(error)}. Give them with --weights FILE."
+        ) from error
+
+
+def _imagenet_ids() -> list[str]:
+    from timm.data import ImageNetInfo
+
+    return list(ImageNetInfo().label_names())
+
+
+def _unknown(name: str, known: list[str]) -> InputError:
+    near = difflib.get_close_matches(name.lower(), known, 4)
+    return InputError(f"Unknown model {name}. {f'Did you mean {some(near)}? ' if near else ''}MODEL is {FORMS}.")
