@@ -15,7 +15,7 @@ IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize until `size / crop_fraction` is covered, crop the centre, divide by 255, subtract the mean, divide by std."""
+    """Resize to cover `size / crop_fraction`, crop the centre, divide by 255, subtract the mean, divide by std."""
 
     size: tuple[int, int]  # Height and width.
     mean: tuple[float, ...]  # One value for grey, three for RGB.

@@ -76,7 +76,7 @@ def _exported(model: nn.Module, probe: Tensor, outputs: int, opset: int) -> onnx
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                model.to(memory_format=torch.contiguous_format),  # type: ignore[call-overload]
+                model.to(memory_format=torch.contiguous_format),
                 (probe,),
                 input_names=["input"],
                 output_names=names,

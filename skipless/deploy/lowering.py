@@ -1,5 +1,7 @@
 """Respelling an exported graph in the few, older operators that NPU tool chains take."""
 
+from typing import Any
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -22,7 +24,8 @@ def lower(model: onnx.ModelProto, opset: int) -> None:
         if graph.initializer[position].name not in read:
             del graph.initializer[position]
     # The exporter's notes hold stack traces with the paths of this computer.
-    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+    parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer]
+    for part in parts:
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
     del graph.value_info[:], model.opset_import[:]

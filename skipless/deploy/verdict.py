@@ -49,7 +49,8 @@ def verdict(report: Report) -> list[str]:
         )
     if report["result"]["exact"]:
         lines.append(
-            f"It is exact: its logits differ from the teacher's by {report['result']['error_against_teacher']:.1e} of the largest."
+            f"It is exact: its logits differ from the teacher's by {report['result']['error_against_teacher']:.1e} of "
+            "the largest."
         )
     if "comparison" in report:
         lines.append(_accuracy_line(report))
@@ -86,7 +87,8 @@ def _accuracy_line(report: Report) -> str:
     if comparison["accuracy"] is None:
         scores = f"an estimated {change} over {comparison['classes']} classes, as there are no labels"
     else:
-        scores = f"{comparison['accuracy']:.2f}% over {comparison['classes']} classes against the teacher's {comparison['teacher_accuracy']:.2f}%, {change}"
+        own = f"{comparison['accuracy']:.2f}% over {comparison['classes']} classes"
+        scores = f"{own} against the teacher's {comparison['teacher_accuracy']:.2f}%, {change}"
     if held_out:
         return f"It {agreement} of {images}, which the teacher has probably seen, and scores {scores}."
     return f"On {images} it scores {scores}, and {agreement}."

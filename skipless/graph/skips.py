@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from os.path import commonprefix
+from itertools import takewhile
 
 from torch import Tensor, fx, nn
 
@@ -83,5 +83,5 @@ def _block_name(branch: list[fx.Node], join: fx.Node) -> str:
         return owners(join)[-1]
     # The add is in the top-level forward, as in every network that `load` returns.
     layers = [str(node.target) for node in branch if node.op == "call_module" and is_a(node, CONV)]
-    shared = commonprefix([name.split(".") for name in layers]) if layers else []
-    return ".".join(shared) or next(iter(layers), join.name)
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*(name.split(".") for name in layers), strict=False))
+    return ".".join(parts[0] for parts in shared) or next(iter(layers), join.name)

@@ -64,6 +64,7 @@ class _Tracer(fx.Tracer):
         kwargs: Any = fx.map_arg(node.kwargs, self.values.__getitem__)
         first = args[0] if args and isinstance(args[0], Tensor) else None
         version = None if first is None else first._version
+        value: Any
         if node.op == "placeholder":
             value = example.clone()
         elif node.op == "call_function":
@@ -151,7 +152,7 @@ def section(graph: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> f
     part = fx.Graph()
     copies = {node: part.placeholder(f"input{number}") for number, node in enumerate(inputs)}
     needed: set[fx.Node] = set()
-    fx.map_arg(outputs, needed.add)  # type: ignore[arg-type]
+    fx.map_arg(outputs, needed.add)
     for node in reversed(graph.graph.nodes):
         if node in needed and node not in copies:
             needed.update(node.all_input_nodes)

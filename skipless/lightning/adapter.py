@@ -3,8 +3,8 @@
 import functools
 import importlib.util
 import logging
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from skipless.errors import InputError, some
-from skipless.graph.cost import Cost, graph_cost
+from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.lightning.sampling import labels_in, network_inputs, validation_metrics
 from skipless.methods.base import Method
@@ -25,6 +25,8 @@ else:
     class Callback(pytorch_lightning.Callback, lightning.pytorch.Callback):
         """Each of Lightning's two packages accepts only its own callbacks."""
 
+
+FORMAT_VERSION = 1
 
 log = logging.getLogger("skipless")
 if log.level == logging.NOTSET and not log.hasHandlers():  # As Lightning does for its own messages.
@@ -50,9 +52,8 @@ class MethodCallback(Callback):
         self.method, self.target, self.example, self.calibration = method, target, example, calibration
         self.student: nn.Module | None = None
         self._before: dict[str, float] = {}
-        self._patched: dict[str, Any] = {}
-        self._original: nn.Module | None = None  # Kept until it has been validated.
-        self._teacher_cost: Cost | None = None
+        self._patches = ExitStack()
+        self._original: nn.Module | None = None  # The module's own network.
 
     def plain_model(self) -> nn.Module:
         """A plain copy of the network as it is now, in eval mode."""
@@ -70,90 +71,119 @@ class MethodCallback(Callback):
         return min(1.0, max([by_steps, *by_time]))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit":
-            return
-        if not pl_module.automatic_optimization:
+        fitting = stage == "fit"
+        if fitting and not pl_module.automatic_optimization:
             raise InputError(
                 "skipless adds its loss to what training_step returns, so it needs automatic optimisation."
             )
-        if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+        if fitting and getattr(trainer.strategy, "_start_method", "popen") != "popen":
             raise InputError("A spawned process cannot hand a changed network back. Use strategy='ddp'.")
-        configure = pl_module.configure_model
+        load, set_up = pl_module.on_load_checkpoint, trainer.strategy.setup
 
-        # Later than `setup`, so that the module's own data and network exist; before optimisers, DDP and restoring.
-        def configure_model() -> None:
-            self._unpatch(pl_module)
-            configure()
-            if self.student is None:
-                self._operate(trainer, pl_module)
+        # The module's hook is the only one that sees a checkpoint before its weights are loaded.
+        def on_load_checkpoint(checkpoint: dict[str, Any]) -> None:
+            if "skipless" in checkpoint and self.student is None:
+                self._restore(pl_module, checkpoint["skipless"])
+            elif "skipless" not in checkpoint and fitting:
+                raise InputError(
+                    "That checkpoint is of the residual network. Load its weights, and fit without ckpt_path."
+                )
+            load(checkpoint)
 
-        self._patch(pl_module, "configure_model", configure_model)
+        # By now the module's own data and network exist; optimisers and DDP do not yet.
+        def strategy_setup(trainer: Any) -> None:
+            if fitting and self.student is None:
+                self._prepare(trainer, pl_module)
+            set_up(trainer)
+
+        self._patches.enter_context(_patched(pl_module, "on_load_checkpoint", on_load_checkpoint))
+        self._patches.enter_context(_patched(trainer.strategy, "setup", strategy_setup))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.student not in pl_module.modules():
+            raise InputError("This callback has already changed another module. Make a new one for each module.")
         assert self.student is not None
         self.method.to(pl_module.device)
-        held = {
-            parameter
-            for optimizer in trainer.optimizers
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-        }
-        trained = [*self.student.parameters(), *self.method.extras.parameters()]
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        held = {parameter for group in groups for parameter in group["params"]}
+        # An optimiser with none of the student in it was given the old network's parameters.
+        added = [self.method.extras] if held & set(self.student.parameters()) else [self.method.extras, self.student]
         # A group of their own would not be known to the schedulers.
-        trainer.optimizers[0].param_groups[0]["params"] += [p for p in trained if p.requires_grad and p not in held]
-        self._patch(pl_module, "training_step", self._with_loss(trainer, pl_module.training_step))
+        groups[0]["params"] += [p for part in added for p in part.parameters() if p.requires_grad and p not in held]
+        step = self._with_loss(trainer, pl_module.training_step)
+        self._patches.enter_context(_patched(pl_module, "training_step", step))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        original, self._original = self._original, None
-        if original is not None and trainer.enable_validation and trainer.global_step == 0:
-            pl_module.set_submodule(self.target, original)
+        if self._original is not None and not self._before and trainer.enable_validation and not trainer.global_step:
+            pl_module.set_submodule(self.target, self._original)
             try:
                 self._before = validation_metrics(trainer)
             finally:
                 pl_module.set_submodule(self.target, self.student)
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self.student is not None:
+            checkpoint["skipless"] = self._stored()
+
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._teacher_cost is None or self.example is None:
+        if self._original is None or self.example is None or not trainer.is_global_zero:
             return
-        before, after = self._teacher_cost, graph_cost(trace(self.plain_model(), self.example.to(pl_module.device)))
+        example = self.example.to(pl_module.device)
+        before, after = (graph_cost(trace(each.to(example), example)) for each in (self._original, self.plain_model()))
         lines = [f"MACs {before.macs:,} → {after.macs:,}", f"parameters {before.parameters:,} → {after.parameters:,}"]
         for name, value in self._before.items():
             if name in trainer.callback_metrics:
                 lines.append(f"{name} {value:.4g} → {float(trainer.callback_metrics[name]):.4g}")
-        if trainer.is_global_zero:
-            log.info("skipless: the network is plain. %s.", "; ".join(lines))
+        log.info("skipless: the network is plain. %s.", "; ".join(lines))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._unpatch(pl_module)
+        self._patches.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._unpatch(pl_module)
+        self._patches.close()
 
-    def _operate(self, trainer: Any, module: Any) -> None:
-        path = self.target or _only_network(module)
-        try:
-            network = module.get_submodule(path)
-        except AttributeError:
-            raise InputError(
-                f"The module has no {path!r}. Choose target= among {some(dict(module.named_children()), 10)}."
-            ) from None
-        device = trainer.strategy.root_device
+    def _stored(self) -> dict[str, Any]:
+        assert self.example is not None
+        shape, layout = list(self.example.shape[1:]), self.method.layout()
+        return {"format_version": FORMAT_VERSION, "target": self.target, "input_shape": shape, "layout": layout}
+
+    def _prepare(self, trainer: Any, module: Any) -> None:
+        network, device = self._network(module), trainer.strategy.root_device
         module.to(device)
         given = self.calibration if self.calibration is not None else network_inputs(trainer, module, network)
-        if isinstance(given, Tensor):
-            given = [given]
-        with closing(self._noting(given, device)) as inputs:
-            student = self.method.prepare(network, inputs)
-        frozen = {name for name, parameter in network.named_parameters() if not parameter.requires_grad}
+        with closing(self._noting([given] if isinstance(given, Tensor) else given, device)) as inputs:
+            self._install(module, self.method.prepare(network, inputs))
+        # DDP copies the first rank's weights, so the others need its layout.
+        if (first := trainer.strategy.broadcast(self._stored())) != self._stored():
+            self._restore(module, first)
+
+    def _restore(self, module: Any, stored: dict[str, Any]) -> None:
+        if stored["format_version"] > FORMAT_VERSION:
+            raise InputError("A newer skipless wrote this checkpoint. Upgrade to load it.")
+        self.target = stored["target"]
+        network = self._network(module)
+        self.example = next(network.parameters()).new_zeros(1, *stored["input_shape"])
+        self._install(module, self.method.restore(network, self.example, stored["layout"]))
+
+    def _network(self, module: nn.Module) -> nn.Module:
+        if self._original is None:
+            self.target = self.target or _only_network(module)
+            if self.target not in dict(module.named_modules()):
+                children = some(dict(module.named_children()), 10)
+                raise InputError(f"The module has no {self.target!r}. Choose target= among {children}.")
+            self._original = module.get_submodule(self.target)
+        return self._original
+
+    def _install(self, module: Any, student: nn.Module) -> None:
+        frozen = {name for name, parameter in self._network(module).named_parameters() if not parameter.requires_grad}
         for name, parameter in student.named_parameters():
             parameter.requires_grad_(name not in frozen)
-        self._teacher_cost = graph_cost(trace(network, self.example))
-        module.set_submodule(path, student)
+        module.set_submodule(self.target, student)
         if len(self.method.extras):
             module.skipless_extras = self.method.extras
-        self.student, self._original, self.target = student, network, path
+        self.student = student
 
-    def _noting(self, inputs: Iterable[Tensor], device: torch.device) -> Any:
+    def _noting(self, inputs: Iterable[Tensor], device: torch.device) -> Generator[Tensor, None, None]:
         for batch in inputs:
             self.example = (batch[:1] if self.example is None else self.example).to(device)
             yield batch.to(device)
@@ -172,16 +202,17 @@ class MethodCallback(Callback):
 
         return training_step
 
-    def _patch(self, module: Any, name: str, function: Callable[..., Any]) -> None:
-        self._patched[name] = vars(module).get(name)
-        setattr(module, name, function)
 
-    def _unpatch(self, module: Any) -> None:
-        for name, earlier in self._patched.items():
-            delattr(module, name)
-            if earlier is not None:
-                setattr(module, name, earlier)
-        self._patched.clear()
+@contextmanager
+def _patched(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    own = vars(owner).get(name)
+    setattr(owner, name, function)
+    try:
+        yield
+    finally:
+        delattr(owner, name)
+        if own is not None:
+            setattr(owner, name, own)
 
 
 def _only_network(module: nn.Module) -> str:

@@ -32,6 +32,14 @@ class Method(ABC):
     def prepare(self, network: nn.Module, inputs: Iterable[Tensor]) -> nn.Module:
         """The network to train. `network` is left as it is; `inputs` are batches of what it takes."""
 
+    @abstractmethod
+    def layout(self) -> dict[str, Any]:
+        """What `prepare` decided, in plain values, to be stored with the weights."""
+
+    @abstractmethod
+    def restore(self, network: nn.Module, example: Tensor, layout: dict[str, Any]) -> nn.Module:
+        """As `prepare`, to an earlier layout and with placeholder weights."""
+
     def step(self, progress: float) -> None:
         """Move the schedules to this share of the run."""
         self.progress = progress

@@ -32,7 +32,7 @@ def exact_block(block: ResidualBlock) -> PlainBlock:
     group = _group_width(hidden[1:])
     if group:
         encode = F.pad(encode, (0, 0, 0, -len(encode) % group))
-    convs = []
+    convs: list[nn.Conv2d] = []
     for conv in hidden:
         bias, groups = F.pad(bias_of(conv), (0, len(encode))), 1
         if not convs:

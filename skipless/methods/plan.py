@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -24,6 +25,14 @@ class Group:
 Plan = list[Group]
 
 
+def as_stored(plan: Plan) -> list[dict[str, Any]]:
+    return [{"paths": list(group.paths), "width": group.width} for group in plan]
+
+
+def from_stored(stored: list[dict[str, Any]]) -> Plan:
+    return [Group(tuple(group["paths"]), group["width"]) for group in stored]
+
+
 def candidate_plans(anatomy: Anatomy, budget: float) -> list[Plan]:
     """Merging pays once a network is deep, as each block then changes little; bottlenecks lose more by it."""
     blocks = len(anatomy.nodes)
@@ -36,7 +45,7 @@ def candidate_plans(anatomy: Anatomy, budget: float) -> list[Plan]:
 
 
 def make_plan(anatomy: Anatomy, budget: float, merge: int = 1) -> Plan:
-    """The widest student within `budget` times the teacher's cost, with up to `merge` teacher blocks in each of its own."""
+    """The widest student within `budget` times the teacher's cost, with up to `merge` blocks merged into one."""
     rest = graph_cost(anatomy.graph)
     macs, parameters = budget * anatomy.cost.macs - rest.macs, budget * anatomy.cost.parameters - rest.parameters
     peak = anatomy.cost.peak_activations if budget <= 1 else math.inf

@@ -17,6 +17,7 @@ from skipless.graph.anatomy import Anatomy, dissect
 from skipless.graph.trace import computed, output_of, section
 from skipless.methods.base import Method
 from skipless.methods.dirac_start import dirac_student
+from skipless.methods.plan import Plan, as_stored, blank_student, from_stored
 from skipless.methods.renormalise import restore_batch_norm
 from skipless.methods.warm_start import best_warm_start, calibration_batches
 from skipless.nn.blocks import PlainBlock
@@ -26,6 +27,11 @@ TEMPERATURE = 4.0
 OUTPUT_WEIGHT = 0.004  # Of KD on the student's and the tails' outputs, beside 1 for the blocks' mean error.
 TAIL_SHARE = 8  # One image in so many goes through a tail.
 WARM_LOSS_SCALE = 10.0  # Puts the whole loss on the scale of a cross-entropy.
+
+UNTRAINED = (
+    "The teacher is untrained: its BatchNorm layers have seen no data. Load trained weights before fitting or "
+    "resuming, or pass a trained network as ResidualDistillation(teacher=...)."
+)
 
 Maps = dict[str, Tensor]  # Blocks' outputs, by path.
 
@@ -46,7 +52,7 @@ IMAGENET = Published(0.005, 60 / 120, 1e-4)
 
 
 class ResidualDistillation(Method):
-    """`init="teacher"` warm-starts a student within `budget` and adds KD and stage matching; `"dirac"` is the paper's.
+    """`init="teacher"` warm-starts within `budget` and adds KD and block matching; `"dirac"` is the paper's.
 
     `"auto"` takes the first for a trained network and the second for an untrained one. The teacher defaults to a frozen
     copy of the network.
@@ -61,30 +67,42 @@ class ResidualDistillation(Method):
         self.teacher, self.budget, self.init = teacher, budget, init
         self.logits: bool | None = None  # Whether the outputs are logits; None goes by whether there are labels.
         self._passes: list[tuple[Tensor, Maps, Any]] = []
+        self.plan: Plan = []
+        self._teacher_untrained = False
         self._turns = itertools.count()
 
     def prepare(self, network: nn.Module, inputs: Iterable[Tensor]) -> nn.Module:
         teacher = network if self.teacher is None else self.teacher
         if looks_untrained(teacher):
-            raise InputError(
-                "The teacher is untrained: its BatchNorm layers have seen no data. Load trained weights before fitting, "
-                "or pass a trained network as ResidualDistillation(teacher=...)."
-            )
+            raise InputError(UNTRAINED)
         if self.init == "auto":
-            self.init = "dirac" if looks_untrained(network) and self.budget >= 1 else "teacher"
-            log.info(
-                "skipless: the network looks %s, so init=%r.",
-                "untrained" if looks_untrained(network) else "trained",
-                self.init,
-            )
+            untrained = looks_untrained(network)
+            self.init = "dirac" if untrained and self.budget >= 1 else "teacher"
+            log.info("skipless: the network looks %s, so init=%r.", "untrained" if untrained else "trained", self.init)
         first = next(batches := iter(inputs))
         anatomy = dissect(teacher, first)
         if self.init == "dirac":
             student = dirac_student(anatomy if teacher is network else dissect(network, first))
         else:
             calibration = calibration_batches(anatomy, itertools.chain([first], batches))
-            student = best_warm_start(anatomy, self.budget, calibration)[1]
+            self.plan, student = best_warm_start(anatomy, self.budget, calibration)
             restore_batch_norm(student, calibration[:16])
+        self.attach(anatomy, student)
+        return student.train(network.training)
+
+    def layout(self) -> dict[str, Any]:
+        return {"init": self.init, "plan": as_stored(self.plan)}
+
+    def restore(self, network: nn.Module, example: Tensor, layout: dict[str, Any]) -> nn.Module:
+        self.init, self.plan = layout["init"], from_stored(layout["plan"])
+        teacher = network if self.teacher is None else self.teacher
+        self._teacher_untrained = looks_untrained(teacher)  # No fault until there is a loss to compute.
+        anatomy = dissect(teacher, example)
+        if self.init == "dirac":
+            student = dirac_student(anatomy if teacher is network else dissect(network, example))
+        else:
+            student = blank_student(anatomy, self.plan)
+            restore_batch_norm(student, [example])
         self.attach(anatomy, student)
         return student.train(network.training)
 
@@ -128,14 +146,18 @@ class ResidualDistillation(Method):
             yield
 
     def loss(self, labels: Tensor | None = None) -> Tensor:
+        if self._teacher_untrained:
+            raise InputError(UNTRAINED)
         if not self._passes:
             raise InputError("The training step never called the network with gradients on. Call it as network(x).")
         losses = []
         for x, maps, output in self._passes:
             with torch.no_grad():
-                wanted = self.whole(x)
+                wanted, answer = self.whole(x)
             fitting = labels if _are_classes(labels, output) else None
-            losses.append((self._published if self.init == "dirac" else self._warm)(maps, output, *wanted, fitting))
+            losses.append(
+                (self._published if self.init == "dirac" else self._warm)(maps, output, wanted, answer, fitting)
+            )
         self._passes.clear()
         return torch.stack(losses).mean()
 

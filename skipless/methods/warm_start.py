@@ -45,7 +45,7 @@ def calibration_batches(anatomy: Anatomy, inputs: Iterable[Tensor], sets: int = 
 def best_warm_start(
     anatomy: Anatomy, budget: float, batches: list[Tensor], report: Callable[[float], None] = lambda _: None
 ) -> tuple[Plan, nn.Module]:
-    """Of the plans worth trying within the budget, the one whose student comes closest. `report` gets the share done."""
+    """Of the plans worth trying, the one whose student comes closest. `report` gets the share done."""
     plans = candidate_plans(anatomy, budget)
     done, total = itertools.count(1), sum(map(len, plans))
     students = [(plan, warm_start(anatomy, plan, batches, lambda: report(next(done) / total))) for plan in plans]

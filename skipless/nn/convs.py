@@ -41,7 +41,7 @@ def dense_weight(conv: nn.Conv2d) -> Tensor:
 
 
 def pointwise_kernel(matrix: Tensor, like: nn.Conv2d, pooled: bool = False) -> Tensor:
-    """A kernel for `like` that applies `matrix` to the centre pixel, or to the mean of the pixels that a stride spans."""
+    """A kernel for `like` that applies `matrix` to the centre pixel, or to the mean over a stride."""
     kernel = matrix.new_zeros(*matrix.shape, *like.kernel_size)
     top, left = like.kernel_size[0] // 2, like.kernel_size[1] // 2
     height, width = like.stride if pooled else (1, 1)

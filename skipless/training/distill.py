@@ -128,7 +128,7 @@ def _fit_classes(job: Job, source: Source) -> ClassMap | None:
     folders = [] if options.ignore_labels else class_names(source.train)
     if len(folders) < 2 and (options.finetune or options.only_these_classes):
         raise InputError(
-            f"That option needs two or more class folders, and {source.name} has {len(folders)}. Sort the images into them."
+            f"That option needs two or more class folders, and {source.name} has {len(folders)}. Make one a class."
         )
     if options.init == "dirac" and not folders:
         raise InputError(

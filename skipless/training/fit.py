@@ -100,7 +100,7 @@ def fit(
     save: Callable[[], None],
     method: Method | None = None,
 ) -> bool:
-    """Train `network` in place, calling `save` at least once a minute. Returns False if the loss stopped being finite."""
+    """Train `network` in place, calling `save` at least once a minute. False means that the loss diverged."""
     if clock.progress >= 1:
         return True
     for name in ("pytorch_lightning", "lightning", "lightning_fabric", "lightning.pytorch"):

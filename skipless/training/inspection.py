@@ -34,7 +34,7 @@ def inspect_model(options: ModelOptions, data: str | None) -> dict[str, Any]:
     facts = {"macs": cost.macs, "parameters": cost.parameters, "peak_activation_bytes": cost.peak_activations}
     try:
         exact = graph_cost(trace(exact_network(dissect(classifier.model, example)), example))
-        removal = {"exact_macs": exact.macs, "obstacle": None}
+        removal: dict[str, Any] = {"exact_macs": exact.macs, "obstacle": None}
     except InputError as error:
         removal = {"exact_macs": None, "obstacle": str(error)}
     return {

@@ -36,13 +36,13 @@ class StandardisedMuon(torch.optim.Optimizer):
             }
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            weight, bias = (*group["params"], None)[:2]
+            weight, *bias = group["params"]
             if weight.grad is not None:
-                self._step(weight, bias, group["lr"])
+                self._step(weight, next(iter(bias), None), group["lr"])
         return loss
 
     def _step(self, weight: Tensor, bias: Tensor | None, lr: float) -> None:

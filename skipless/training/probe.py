@@ -13,10 +13,9 @@ from skipless.training.feed import Feed
 from skipless.training.hardware import best_device, has_fast_bfloat16
 from skipless.training.optimiser import StandardisedMuon
 
-FIRST, GROWTH, LARGEST = 4e-5, 1.25, 8e-3
-TOLERATED_RISE = 1.25
+FIRST, GROWTH, LARGEST = 1e-4, 1.25, 8e-3
+TOLERATED_RISE = 1.04
 LONGEST = 0.25  # As a share of the student's allowance.
-DEBUG = False
 
 
 def probe_step_size(student: nn.Module, method: Method, feed: Feed, clock: Clock) -> float:
@@ -39,12 +38,10 @@ def probe_step_size(student: nn.Module, method: Method, feed: Feed, clock: Clock
         loss_on(next(batches)).backward()
         optimiser.step()
         student.zero_grad()
-        risen = step % 2 == 0 and not (now := loss_on(fixed).item()) < TOLERATED_RISE * start
-        if DEBUG and step % 2 == 0:
-            print(f"{lr:.1e}:{now / start:.2f}", end=" ", flush=True)
+        risen = step % 2 == 0 and not loss_on(fixed).item() < TOLERATED_RISE * start
         clock.tick(time.perf_counter() - began, feed.epochs_per_step)
         if risen or lr >= LARGEST or clock.progress >= LONGEST:
             break
         lr *= GROWTH
     student.load_state_dict(weights)
-    return lr / 2
+    return min(lr, LARGEST) / 2

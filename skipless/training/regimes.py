@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -47,8 +49,9 @@ def published(parameters: Iterable[tuple[str, nn.Parameter]], small: bool, batch
 
 
 def _sgd(parameters: Iterable[tuple[str, nn.Parameter]], lr: float, decay: float) -> torch.optim.SGD:
-    decayed, dirac = [], []
+    decayed: list[nn.Parameter] = []
+    dirac: list[nn.Parameter] = []
     for name, parameter in parameters:
         (dirac if name.endswith((".a", ".b")) else decayed).append(parameter)
-    groups = [{"params": decayed, "weight_decay": decay}, {"params": dirac}]
+    groups: list[dict[str, Any]] = [{"params": decayed, "weight_decay": decay}, {"params": dirac}]
     return torch.optim.SGD(groups, lr, momentum=0.9, nesterov=True, foreach=True)

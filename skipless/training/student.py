@@ -13,7 +13,7 @@ from skipless.checkpoint.progress import read_progress, write_progress
 from skipless.data.images import Images
 from skipless.graph.anatomy import Anatomy
 from skipless.methods.dirac_start import dirac_student
-from skipless.methods.plan import Group, blank_student
+from skipless.methods.plan import as_stored, blank_student, from_stored
 from skipless.methods.residual_distillation import ResidualDistillation
 from skipless.methods.warm_start import best_warm_start, calibration_batches
 from skipless.scores import Comparison, compare
@@ -86,7 +86,7 @@ class Student:
             with progress_bar(f"{self.title}, warm start") as show:
                 batches = calibration_batches(anatomy, self.lesson.feed.unaugmented())
                 plan, network = best_warm_start(anatomy, self.budget, batches, show)
-            self.state["plan"] = [{"paths": list(group.paths), "width": group.width} for group in plan]
+            self.state["plan"] = as_stored(plan)
         self._offer(self._with_method(network)[1], "untrained")
         self._save()
 
@@ -100,6 +100,9 @@ class Student:
             lr = live["lr"] if live else probe_step_size(network, method, feed, clock)
             optimiser = StandardisedMuon(network, (x for x, _ in itertools.islice(feed, 4)), lr)
             regime = regimes.Regime(optimiser, lr, regimes.warm_up_and_decay, uses_labels=False, train_mode=False)
+            held = {parameter for group in optimiser.param_groups for parameter in group["params"]}
+            for parameter in network.parameters():
+                parameter.requires_grad_(parameter in held)
         if live:
             trained.load_state_dict(live["weights"])
             regime.optimiser.load_state_dict(live["optimiser"])
@@ -125,7 +128,8 @@ class Student:
         # Far steadier than accuracy on a few hundred images.
         divergence = F.kl_div(logits.log_softmax(1), answers.softmax(1), reduction="batchmean").nan_to_num(1e9).item()
         say(
-            f"{self.title}, {when}: agrees with the teacher on {score.agreement:.1f}% of {score.images} held-out images."
+            f"{self.title}, {when}: agrees with the teacher on "
+            f"{score.agreement:.1f}% of {score.images} held-out images."
         )
         tried = {"budget": self.budget, "steps": self.spent.steps, "divergence": divergence, "drop": score.drop}
         self.state["candidates"].append(tried | {"agreement": score.agreement})
@@ -138,7 +142,7 @@ class Student:
 
     def _rebuilt(self) -> tuple[ResidualDistillation, nn.ModuleDict]:
         anatomy = self.lesson.anatomy
-        plan = [Group(tuple(group["paths"]), group["width"]) for group in self.state.get("plan", [])]
+        plan = from_stored(self.state.get("plan", []))
         method, trained = self._with_method(blank_student(anatomy, plan) if plan else dirac_student(anatomy))
         trained.load_state_dict(self.state["best"]["weights"])
         return method, trained

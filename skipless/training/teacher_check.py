@@ -67,7 +67,7 @@ def _check_normalisation(teacher: Classifier, images: Images, logits: Tensor, la
     chance = 100 / logits.shape[1]
     if -best.drop > CLEARLY * max(1.0, best.standard_error) and accuracy(logits, labels) - best.drop > chance + 20:
         raise InputError(
-            f"The teacher scores {best.teacher_accuracy:.1f}% with mean {listed(own.mean)} and std {listed(own.std)}, but "
-            f"{best.accuracy:.1f}% with another normalisation. Add --mean {listed(other.mean)} --std {listed(other.std)}, "
-            "or the values that it was trained with."
+            f"The teacher scores {best.teacher_accuracy:.1f}% with mean {listed(own.mean)} and std {listed(own.std)}, "
+            f"but {best.accuracy:.1f}% with another normalisation. Add --mean {listed(other.mean)} "
+            f"--std {listed(other.std)}, or the values that it was trained with."
         )

@@ -38,9 +38,7 @@ def train(options: RunOptions) -> dict[str, Any]:
         source = find_data(str(options.data))
         folders = class_names(source.train)
         if len(folders) < 2 or (source.validation and not class_names(source.validation)):
-            raise InputError(
-                f"Training needs labels for two or more classes. Sort the images in {source.name} into one folder a class."
-            )
+            raise InputError(f"Training needs labels for two or more classes. Give {source.name} one folder a class.")
         if options.model.num_classes not in (None, len(folders)):
             raise InputError(
                 f"{source.name} has {len(folders)} classes, not {options.model.num_classes}. Drop --num-classes."
@@ -69,8 +67,8 @@ def train(options: RunOptions) -> dict[str, Any]:
             report["result"] |= {"name": options.model.name, "accuracy": accuracy(logits, labels)}
             report["data"], report["training"] = data_facts(source, splits), asdict(spent)
             report["summary"] = [
-                f"{options.model.name} scores {accuracy(logits, labels):.2f}% over {len(folders)} classes on {len(labels):,} "
-                f"{report['data']['quoted_on']} after {spent.epochs:.1f} epochs. Its run folder can be a --teacher.",
+                f"{options.model.name} scores {report['result']['accuracy']:.2f}% over {len(folders)} classes on "
+                f"{len(labels):,} {report['data']['quoted_on']} after {spent.epochs:.1f} epochs.",
                 *unreadable_lines(report),
             ]
             write_run(run.folder, classifier, {ONNX_FILE: file}, report)

@@ -1,0 +1,98 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from networks import Small
+from PIL import Image
+from safetensors.torch import save_file
+from torch.nn import functional as F
+
+from skipless.cli.app import main
+from skipless.data.classes import ClassMap
+from skipless.data.images import Images
+from skipless.data.preprocessing import IMAGENET, Preprocessing
+from skipless.data.sources import find_data
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+NETWORKS = Path(__file__).with_name("networks.py")
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        with pytest.raises(SystemExit) as stop:
+            main([str(word) for word in words])
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not os.environ.get("SKIPLESS_TEST_DATA"):
+        pytest.skip("SKIPLESS_TEST_DATA is not set")
+    return Path(os.environ["SKIPLESS_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """Normalised training and validation tensors, at 8×8."""
+    source, preprocessing = find_data("digits"), Preprocessing((8, 8), *IMAGENET)
+    classes = ClassMap(list("0123456789"), "")
+    parts = [next(Images(part, preprocessing, classes).batches(2000)) for part in (source.train, source.validation)]
+    return [(preprocessing.normalise(pixels).contiguous(), labels) for pixels, labels in parts]
+
+
+@pytest.fixture(scope="session")
+def trained(digits):
+    """A small ResNet that knows the digits. Tests must not change it."""
+    torch.manual_seed(0)
+    (x, y), model = digits[0], Small()
+    optimiser = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-2, total_steps=400)
+    for _ in range(400):
+        chosen = torch.randint(len(x), (64,))
+        optimiser.zero_grad()
+        F.cross_entropy(model(x[chosen]), y[chosen]).backward()
+        optimiser.step()
+        schedule.step()
+    model.zero_grad()
+    return model.eval()
+
+
+@pytest.fixture(scope="session")
+def teacher(trained, tmp_path_factory):
+    """The options that name the trained network on the command line."""
+    path = tmp_path_factory.mktemp("teacher") / "small.safetensors"
+    save_file(trained.state_dict(), path)
+    return ["--teacher", f"{NETWORKS}:Small", "--weights", path, "--input-size", 8]
+
+
+@pytest.fixture(scope="session")
+def digit_folders(tmp_path_factory):
+    root, source = tmp_path_factory.mktemp("digit-folders"), find_data("digits")
+    for part, listing in (("train", source.train), ("val", source.validation)):
+        for number, (pixels, label) in enumerate(listing):
+            (root / part / label).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(root / part / label / f"{number}.png")
+    return root

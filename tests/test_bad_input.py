@@ -1,0 +1,103 @@
+import copy
+import shutil
+from pathlib import Path
+
+import networks
+import pytest
+import torch
+from conftest import NETWORKS
+
+from skipless.cli.arguments import allowance, join_values
+
+
+def assert_refused(result, *phrases):
+    assert result.status == 2 and result.out == ""
+    assert result.err.startswith("Error: ") and result.err.count("\n") == 1
+    assert all(phrase in result.err for phrase in phrases), result.err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "phrases"),
+    [
+        ("resnet5O", ["Unknown model", "resnet50"]),
+        ("cifar_resnet21", ["cifar_resnet20"]),
+        ("torchvision:resnet19", ["torchvision:resnet18"]),
+        ("missing.py:build", ["missing.py", "no such file"]),
+        (f"{NETWORKS}:Smal", ["Smal", "It defines"]),
+        (f"{NETWORKS}:conv_bn", ["no arguments"]),
+        ("cifar_resnet20", ["random weights", "--weights"]),
+        (f"{NETWORKS}:without_norm", ["random weights"]),
+    ],
+)
+def test_teachers_that_cannot_be_used(cli, name, phrases):
+    assert_refused(cli("distill", "--teacher", name), *phrases)
+
+
+@pytest.mark.parametrize(("name", "phrase"), [("Moody", "Cannot trace"), ("skip_free", "no additive skip")])
+def test_models_that_cannot_be_converted(cli, name, phrase):
+    torch.save(networks.randomised(getattr(networks, name)()).state_dict(), "w.pt")
+    assert_refused(cli("distill", "--teacher", f"{NETWORKS}:{name}", "--weights", "w.pt"), phrase)
+
+
+def test_weights_that_do_not_fit(cli, teacher):
+    Path("notes.pt").write_text("not weights")
+    torch.save(networks.Small(width=4).state_dict(), "narrow.pt")
+    assert_refused(cli("distill", *teacher, "--weights", "notes.pt"), "Cannot read notes.pt")
+    assert_refused(cli("distill", *teacher, "--weights", "absent.pt"), "does not exist")
+    assert_refused(cli("distill", *teacher, "--weights", "narrow.pt"), "do not fit", "[4, 3, 3, 3]")
+
+
+def test_a_teacher_at_chance(cli, teacher, trained):
+    shuffled = copy.deepcopy(trained.state_dict())
+    shuffled |= {name: shuffled[name].roll(1, 0) for name in ("fc.weight", "fc.bias")}
+    torch.save(shuffled, "w.pt")
+    assert_refused(cli("distill", *teacher, "--weights", "w.pt", "--data", "digits"), "chance is 10.0%", "--finetune")
+
+
+def test_the_wrong_normalisation(cli, teacher):
+    result = cli("distill", *teacher, "--data", "digits", "--mean", 0, 0, 0, "--std", 1)
+    assert_refused(result, "another normalisation", "--mean 0.4")
+
+
+def test_data_that_cannot_be_used(cli, teacher, digit_folders):
+    Path("empty/train").mkdir(parents=True)
+    for digit in "012":
+        shutil.copytree(digit_folders / "val" / digit, f"three/{digit}")
+    assert_refused(cli("distill", *teacher, "--data", "nowhere"), "does not exist")
+    assert_refused(cli("distill", *teacher, "--data", "empty"), "no images")
+    assert_refused(cli("distill", *teacher, "--data", "three"), "--finetune", "--ignore-labels", "--only-these-classes")
+    assert_refused(cli("train", "--model", "cifar_resnet20", "--data", "three/0"), "needs labels")
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        (["--time", "10"], "not a duration"),
+        (["--time", "1m", "--epochs", 2], "Give one"),
+        (["--budget", "nan"], "out of range"),
+        (["--budget", 1], "needs images"),
+        (["--budget", 0.001, "--data", "digits"], "one channel a layer"),
+        (["--finetune"], "needs images"),
+        (["--std", 0], "above 0"),
+        (["--mean", 1, 2], "2 values"),
+        (["--input-size", 99999], "up to 4096"),
+        (["--resume"], "to resume"),
+    ],
+)
+def test_options_that_cannot_be_met(cli, teacher, words, phrase):
+    assert_refused(cli("distill", *teacher, *words), phrase)
+
+
+@pytest.mark.parametrize("resume", [[], ["--resume"]])
+def test_a_used_folder_is_left_alone(cli, teacher, resume):
+    Path("used").mkdir()
+    Path("used/model.onnx").write_text("mine")
+    assert_refused(cli("distill", *teacher, "--out", "used", *resume), "already in use")
+    assert [path.read_text() for path in Path("used").iterdir()] == ["mine"]
+    assert_refused(cli("export", "used"), "not a finished run")
+
+
+def test_durations_and_lists():
+    assert [allowance(text, None).amount for text in ("20s", "1.5M", "1h 30m", "2min5s")] == [20, 90, 5400, 125]
+    assert join_values(["--mean", "0.5", "0.4", ".3", "--seed", "1"]) == ["--mean", "0.5,0.4,.3", "--seed", "1"]

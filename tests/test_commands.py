@@ -1,0 +1,159 @@
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+from conftest import NETWORKS
+
+import skipless
+from skipless.checkpoint.progress import read_progress
+from skipless.deploy.runtime import Session
+from skipless.nn.modes import relative_error
+from skipless.scores import accuracy
+
+QUICK = ["--budget", 1, "--epochs", 1]
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, skipless.cli.app; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_inspect(cli):
+    result = cli("inspect", "cifar_resnet20")
+    assert result.status == 0 and "9 skips: 7 identity, 2 zero-padding" in result.out and "65,536" in result.out
+    facts = cli("inspect", "torchvision:resnet50", "--json").json
+    assert (len(facts["skips"]), facts["peak_activation_bytes"]) == (16, 1764 * 1024)
+
+
+def test_distill_delivers_what_it_reports(cli, teacher, trained, digits):
+    result = cli("distill", *teacher, "--data", "digits", "--budget", 1, "--epochs", 6, "--max-drop", 3)
+    run, (x, y) = Path("runs/Small-1"), digits[1]
+    report, logits = json.loads((run / "report.json").read_text()), Session((run / "model.onnx").read_bytes()).logits(x)
+    assert result.status == 0 and result.out.startswith("The result is a plain network that is no bigger")
+    assert "10 classes, in sorted order" in result.err and "mean 0.485" in result.err
+    assert (report["teacher"]["skips"], report["result"]["skips"], report["result"]["plain"]) == (3, 0, True)
+    assert all(
+        report["result"][name] <= report["teacher"][name] for name in ("macs", "parameters", "peak_activation_bytes")
+    )
+    assert report["result"]["accuracy"] == pytest.approx(accuracy(logits, y))
+    assert report["teacher"]["accuracy"] == pytest.approx(accuracy(trained(x), y))
+    assert report["training"]["epochs"] == pytest.approx(6)
+    assert relative_error(skipless.load(run)(x), logits) < 1e-4
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(run / "model.onnx").metadata_props}
+    assert metadata["classes"] == list("0123456789") and metadata["preprocessing"]["size"] == [8, 8]
+
+    assert cli("export", run, "--opset", 17).status == 0
+    assert onnx.load(run / "model.onnx").opset_import[0].version == 17
+    assert json.loads((run / "report.json").read_text())["result"]["opset"] == 17
+
+
+def test_without_data_the_result_is_exact_and_says_what_it_costs(cli, teacher):
+    result = cli("distill", *teacher, "--out", "exact")
+    report = json.loads(Path("exact/report.json").read_text())
+    first = (result.err + result.out).splitlines()[0]
+    assert result.status == 0 and "No training was done" in first and "bigger" in first and "--data" in first
+    assert report["result"]["error_against_teacher"] < 1e-4 and report["result"]["plain"]
+    assert report["same_size"]["macs"] <= report["teacher"]["macs"] < report["result"]["macs"]
+    command = [word.replace("DIR", "digits") for word in shlex.split(report["same_size"]["command"])[1:-1]]
+    assert cli(*command, "1s", "--json").json["result"]["macs"] == report["same_size"]["macs"]
+
+
+def test_a_missed_limit_is_said_first_and_every_file_is_written(cli, teacher):
+    result = cli("distill", *teacher, "--data", "digits", "--budget", 0.15, "--epochs", 0, "--out", "poor")
+    assert result.status == 3 and result.out.startswith("LIMIT MISSED: the result loses")
+    assert {"model.onnx", "teacher.onnx", "model.safetensors", "report.json"} <= {
+        path.name for path in Path("poor").iterdir()
+    }
+
+
+def test_without_a_budget_the_limit_decides_the_size(cli, teacher):
+    loose, strict = (
+        cli("distill", *teacher, "--data", "digits", "--epochs", 2, "--max-drop", drop, "--json").json
+        for drop in (8, 0.1)
+    )
+    assert not loose["result"]["exact"] and loose["result"]["macs"] <= loose["teacher"]["macs"]
+    assert strict["result"]["exact"] and "too few" in strict["summary"][0] and strict["comparison"]["drop"] == 0
+
+
+def test_unlabelled_images_give_an_estimate(cli, teacher, digit_folders):
+    Path("flat").mkdir()
+    for picture in digit_folders.glob("train/*/*.png"):
+        shutil.copy(picture, "flat")
+    Path("flat/broken.jpg").write_text("no picture")
+    report = cli("distill", *teacher, "--data", "flat", *QUICK, "--json").json
+    assert report["result"]["accuracy"] is None and report["basis"]["drop"] == "estimated"
+    assert report["comparison"]["agreement"] > 90 and report["data"]["unreadable"] == [str(Path("flat/broken.jpg"))]
+    assert any(line.startswith("It agrees") and "probably seen" in line for line in report["summary"])
+
+
+def subset(digit_folders, names):
+    for part in ("train", "val"):
+        for digit, name in names.items():
+            shutil.copytree(digit_folders / part / digit, Path("subset") / part / name)
+    return "subset"
+
+
+def test_finetune_fits_the_teacher_to_other_classes(cli, teacher, digit_folders):
+    data = subset(digit_folders, {"7": "apple", "3": "pear [red]", "8": "plum"})
+    report = cli("distill", *teacher, "--data", data, "--finetune", *QUICK, "--no-flip", "--json").json
+    assert report["comparison"]["classes"] == 3 and min(report[name]["accuracy"] for name in ("teacher", "result")) > 90
+
+
+def test_a_trained_run_is_a_teacher_that_knows_its_classes(cli, digit_folders):
+    words = ["--model", f"{NETWORKS}:Small", "--data", digit_folders, "--no-flip", "--out", "own", "--json"]
+    first = cli("train", *words, "--epochs", 1).json
+    later = cli("train", *words, "--epochs", 15, "--resume").json
+    assert first["result"]["accuracy"] < later["result"]["accuracy"] > 90
+    assert later["training"]["steps"] == 15 * first["training"]["steps"] and later["result"]["skips"] == 3
+
+    data = subset(digit_folders, {"7": "7", "3": "3"})
+    assert "only 2 of the teacher's 10" in cli("distill", "--teacher", "own", "--data", data).err
+    report = cli("distill", "--teacher", "own", "--data", data, "--only-these-classes", *QUICK, "--json").json
+    assert report["comparison"]["classes"] == 2 and report["result"]["accuracy"] > 90
+
+
+def test_the_published_recipe_learns(cli, teacher):
+    report = cli("distill", *teacher, "--data", "digits", "--init", "dirac", "--epochs", 40, "--json").json
+    assert report["result"]["plain"] and report["result"]["macs"] < report["teacher"]["macs"]
+    assert report["training"]["candidates"][0]["agreement"] < 30 and report["result"]["accuracy"] > 70
+
+
+def test_resume_trains_on_after_a_finished_run(cli, teacher):
+    words = ["distill", *teacher, "--data", "digits", "--budget", 0.5, "--json"]
+    first = cli(*words, "--epochs", 1).json
+    same = cli(*words, "--resume").json
+    more = cli(*words, "--epochs", 8, "--resume").json
+    assert first["folder"] == more["folder"] and same["training"] == first["training"]
+    assert more["training"]["epochs"] == pytest.approx(8)
+    divergences = [tried["divergence"] for tried in more["training"]["candidates"]]
+    assert len(divergences) == 3 and divergences[2] < divergences[0]
+    refused = cli("distill", *teacher, "--data", "digits", "--budget", 1, "--resume")
+    assert refused.status == 2 and "different --budget (0.5, now 1.0)" in refused.err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_a_stopped_run_goes_on_where_it_was(cli, teacher):
+    words = ["distill", *map(str, teacher), "--data", "digits", "--budget", "1", "--max-drop", "5", "--out", "long"]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "skipless", *words, "--time", "1h"], stderr=subprocess.PIPE, text=True
+    )
+    try:
+        next(line for line in process.stderr if "untrained" in line)
+        assert "Another skipless is running" in cli(*words, "--resume").err
+        time.sleep(3)
+        process.send_signal(signal.SIGTERM)
+        assert "--resume" in process.communicate(timeout=60)[1] and process.returncode == 130
+    finally:
+        process.kill()
+    state = read_progress(Path("long/checkpoints/student-1.pt"))
+    report = cli(*words, "--resume", "--epochs", state["spent"]["epochs"] + 1, "--json").json
+    assert "live" in state and report["status"] == "ok"
+    assert report["training"]["steps"] == state["spent"]["steps"] + 1294 // (128 if torch.cuda.is_available() else 64)

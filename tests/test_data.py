@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from timm.data import create_transform
+
+import skipless
+from skipless.data import images as images_module
+from skipless.data.augment import augment
+from skipless.data.classes import match_classes
+from skipless.data.images import Images, split
+from skipless.data.preprocessing import IMAGENET, Preprocessing
+from skipless.data.sources import class_names, find_data
+
+TINY = Preprocessing((8, 8), *IMAGENET)
+GREY = np.random.default_rng(0).integers(0, 256, (8, 8), np.uint8)
+
+
+def write(path, pixels=GREY):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, "PNG")
+
+
+@pytest.mark.parametrize("size", [(300, 451), (517, 240), (224, 224), (100, 90)])
+def test_preprocessing_is_timms(size):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
+    ours = Preprocessing((224, 224), *IMAGENET, 0.95, "bicubic")
+    actual = ours.normalise(torch.tensor(ours.pixels(image)).permute(2, 0, 1))
+    torch.testing.assert_close(actual, create_transform(224, crop_pct=0.95, interpolation="bicubic")(image))
+
+
+def test_pictures_as_people_save_them_give_the_same_pixels(tmp_path):
+    clean, turned = Image.fromarray(GREY), Image.Exif()
+    turned[0x0112] = 6
+    clean.save(tmp_path / "grey é.PNG")
+    clean.convert("RGBA").save(tmp_path / "alpha.png")
+    clean.convert("P").save(tmp_path / "palette.bmp")
+    clean.convert("CMYK").save(tmp_path / "print.tiff")
+    clean.save(tmp_path / "web.webp", lossless=True)
+    Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    clean.rotate(90).save(tmp_path / "turned.png", exif=turned)
+    pixels, _ = next(Images(find_data(str(tmp_path)).train, TINY, None).batches())
+    assert torch.equal(pixels, torch.tensor(GREY).expand(7, 3, 8, 8))
+
+
+def test_layout_ignores_case_and_clutter(tmp_path):
+    for name in ("Train/cat/1.png", "Train/dog/more/2.JPG", "Train/.ipynb_checkpoints/3.png", "Train/cat/._1.png"):
+        write(tmp_path / name)
+    for name in ("Valid/dog/4.png", "test/cat/5.png", "__MACOSX/Train/6.png", "Train/preview.png"):
+        write(tmp_path / name)
+    (tmp_path / "Train/cat/Thumbs.db").touch()
+    (tmp_path / "Train/cat/loop").symlink_to(tmp_path / "Train/cat")
+    source = find_data(str(tmp_path))
+    assert [(path.name, label) for path, label in source.train] == [("1.png", "cat"), ("2.JPG", "dog")]
+    classes = match_classes(class_names(source.train), None, 2, False)
+    assert Images(source.validation, TINY, classes).labels.tolist() == [1]
+
+
+@pytest.mark.parametrize("cache", [0, 2**30])
+def test_unreadable_pictures_are_named_and_left_out(tmp_path, monkeypatch, cache):
+    monkeypatch.setattr(images_module, "CACHE_BYTES", cache)
+    write(tmp_path / "a/good.png")
+    write(tmp_path / "b/good.png")
+    (tmp_path / "a/broken.png").write_bytes(b"not a picture")
+    images = Images(find_data(str(tmp_path)).train, TINY, match_classes(["a", "b"], None, 2, False))
+    assert next(images.batches())[1].tolist() == [0, 1]
+    assert images.unreadable == {str(tmp_path / "a/broken.png")}
+
+
+def test_splits_share_no_image(digit_folders):
+    splits = split(find_data(str(digit_folders / "train")), TINY, None, 0.1, 1000)
+    members = torch.cat([part.members for part in (splits.fit, splits.choose, splits.quote)])
+    assert splits.quote_is_training and sorted(members.tolist()) == list(range(1437))
+    assert (len(splits.quote), len(splits.choose)) == (287, 115)
+
+
+def test_class_matching():
+    known = ["zebra", "Sea lion", "cat"]
+    by_name = match_classes(["cat", "sea_lion", "zebra"], known, 3, False)
+    assert by_name.index(["cat", "zebra"]) == {"cat": 2, "zebra": 0}
+    subset = match_classes(["cat", "zebra"], known, 3, True)
+    assert (subset.kept, subset.index(["cat"])) == ([0, 2], {"cat": 1})
+    assert match_classes(["a", "b", "c"], known, 3, False).how == "in sorted order"
+    for folders in (["cat", "zebra"], ["a", "b"], ["cat", "dog", "emu"]):
+        with pytest.raises(skipless.InputError, match=r"--finetune.*--ignore-labels"):
+            match_classes(folders, known, 3, False)
+
+
+@pytest.mark.parametrize("size", [(16, 24), (96, 80)])
+def test_augmentation_mirrors_only_when_allowed(size):
+    torch.manual_seed(0)
+    ramp = torch.arange(size[1], dtype=torch.uint8).expand(64, 3, *size)
+
+    def rising(mirror):
+        row = augment(ramp, mirror)[:, 0, size[0] // 2].float()
+        return (row[:, size[1] // 2 + 2] > row[:, size[1] // 2 - 2]).sum()
+
+    assert rising(False) == 64 and 16 < rising(True) < 48

@@ -1,0 +1,83 @@
+import copy
+
+import networks
+import pytest
+import torch
+from torch.nn import functional as F
+
+from skipless.methods.residual_distillation import ResidualDistillation
+from skipless.nn.blocks import DiracConv2d
+from skipless.training import regimes
+from skipless.training.optimiser import StandardisedMuon
+
+
+def extra_loss(method, student, x, labels=None):
+    with method.watching(student):
+        student(x)
+    return method.loss(labels)
+
+
+@pytest.mark.parametrize(("progress", "eta"), [(0, 1), (0.15, 0.75), (0.3, 0.5), (0.9, 0.5)])
+def test_published_loss_follows_the_equation(trained, digits, progress, eta):
+    x, y = (values[:16] for values in digits[0])
+    method = ResidualDistillation(init="dirac")
+    student = method.prepare(trained, [x])
+    method.step(progress)
+
+    first = student.blocks[0](student.stem(x))
+    finals = [trained.blocks[1:](first), student.blocks[1:](first)]
+    wanted = trained.blocks(trained.stem(x))
+    distance = sum((wanted - r(f)).square().sum((1, 2, 3)).mean() for r, f in zip(method.extras, finals, strict=True))
+    expected = eta * (F.cross_entropy(trained.fc(finals[0].mean((2, 3))), y) + 1e-3 * distance)
+
+    assert extra_loss(method, student, x, y).item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_published_start_and_optimiser(trained, digits):
+    student = ResidualDistillation(init="dirac").prepare(trained, [digits[0][0][:4]])
+    convs = [module for module in student.modules() if isinstance(module, DiracConv2d)]
+    assert len(convs) == 6 and not torch.equal(student.fc.weight, trained.fc.weight)
+    identity = convs[0].kernel() - 0.1 * convs[0].weight
+    torch.testing.assert_close(identity[:, :, 1, 1], torch.eye(8))
+    regime = regimes.published(student.named_parameters(), small=True, batch=128)
+    assert [(len(group["params"]) == 12, group["weight_decay"]) for group in regime.optimiser.param_groups] == [
+        (False, 5e-4),
+        (True, 0),
+    ]
+    assert [regime.lr * regime.schedule(done) for done in (0, 0.5, 0.8)] == pytest.approx([0.1, 0.01, 0.001])
+
+
+def test_gradients_flow_back_through_the_teachers_tail(trained, digits):
+    x, y = (values[:16] for values in digits[0])
+    method = ResidualDistillation(init="dirac")
+    student = method.prepare(trained, [x])
+    for regressor in method.extras:
+        regressor[1].weight.data.zero_()  # Leaves the tail's cross-entropy as the only path.
+    extra_loss(method, student, x, y).backward()
+    assert student.blocks[0].plain1.weight.grad.abs().sum() > 0
+    assert student.blocks[2].plain1.weight.grad.abs().sum() == 0
+
+
+def test_training_improves_the_warm_start_and_spares_the_teacher(trained, digits):
+    (x, _), (unseen, _) = digits
+    before = copy.deepcopy(trained.state_dict())
+    method = ResidualDistillation(budget=0.6)
+    student = method.convert(method.prepare(trained, [x]))
+    start = F.mse_loss(student(unseen), trained(unseen))
+    optimiser = StandardisedMuon(student, [x], 0)
+    for step in range(100):
+        for group in optimiser.param_groups:
+            group["lr"] = 4e-3 * regimes.warm_up_and_decay(step / 100)
+        optimiser.zero_grad()
+        extra_loss(method, student, x[torch.randint(len(x), (64,))]).backward()
+        optimiser.step()
+    assert F.mse_loss(student(unseen), trained(unseen)) < 0.8 * start
+    assert all(torch.equal(value, before[name]) for name, value in trained.state_dict().items())
+    assert all(parameter.grad is None for parameter in trained.parameters())
+
+
+def test_auto_start_goes_by_batch_norm_statistics(trained, digits):
+    fresh, warm = ResidualDistillation(teacher=trained), ResidualDistillation()
+    fresh.prepare(networks.Small(), [digits[0][0]])
+    warm.prepare(trained, [digits[0][0]])
+    assert (fresh.init, warm.init) == ("dirac", "teacher")
