@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+TEMPERATURE = 4.0
 Z_95 = 1.96
 Z_NINE_IN_TEN = 1.282
 
@@ -34,6 +36,12 @@ class Comparison:
 
 def accuracy(logits: Tensor, labels: Tensor) -> float:
     return 100 * _correct(logits, labels).mean().item()
+
+
+def divergence(logits: Tensor, teacher: Tensor) -> Tensor:
+    """The loss of knowledge distillation (KD). On a few hundred images it is far steadier than accuracy."""
+    softened, wanted = ((values.float() / TEMPERATURE).log_softmax(1) for values in (logits, teacher))
+    return TEMPERATURE**2 * F.kl_div(softened, wanted, reduction="batchmean", log_target=True)
 
 
 def compare(teacher: Tensor, result: Tensor, labels: Tensor | None) -> Comparison:

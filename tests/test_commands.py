@@ -134,7 +134,7 @@ def test_resume_trains_on_after_a_finished_run(cli, teacher):
     assert first["folder"] == more["folder"] and same["training"] == first["training"]
     assert more["training"]["epochs"] == pytest.approx(8)
     divergences = [tried["divergence"] for tried in more["training"]["candidates"]]
-    assert len(divergences) == 3 and divergences[2] < divergences[0]
+    assert len(divergences) == 5 and divergences[3] < divergences[1] < divergences[0]
     refused = cli("distill", *teacher, "--data", "digits", "--budget", 1, "--resume")
     assert refused.status == 2 and "different --budget (0.5, now 1.0)" in refused.err
 

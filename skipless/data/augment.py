@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from skipless.data.images import SMALL
 
-SMALLEST_CROP = 0.35  # As a share of the area.
+SMALLEST_CROP = 0.6  # As a share of the area.
 
 
 def augment(pixels: Tensor, mirror: bool) -> Tensor:

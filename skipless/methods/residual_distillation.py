@@ -22,8 +22,8 @@ from skipless.methods.renormalise import restore_batch_norm
 from skipless.methods.warm_start import best_warm_start, calibration_batches
 from skipless.nn.blocks import PlainBlock
 from skipless.nn.modes import looks_untrained, tensors_in, watching
+from skipless.scores import divergence
 
-TEMPERATURE = 4.0
 OUTPUT_WEIGHT = 0.004  # Of KD on the student's and the tails' outputs, beside 1 for the blocks' mean error.
 TAIL_SHARE = 8  # One image in so many goes through a tail.
 WARM_LOSS_SCALE = 10.0  # Puts the whole loss on the scale of a cross-entropy.
@@ -86,7 +86,7 @@ class ResidualDistillation(Method):
         else:
             calibration = calibration_batches(anatomy, itertools.chain([first], batches))
             self.plan, student = best_warm_start(anatomy, self.budget, calibration)
-            restore_batch_norm(student, calibration[:16])
+            restore_batch_norm(student, calibration[:32])
         self.attach(anatomy, student)
         return student.train(network.training)
 
@@ -196,7 +196,7 @@ class ResidualDistillation(Method):
     @staticmethod
     def _output_loss(output: Any, answer: Any, logits: bool) -> Tensor:
         pairs = zip(tensors_in(output), tensors_in(answer), strict=True)
-        return torch.stack([(_kd if logits else _relative_square_error)(*pair) for pair in pairs]).mean()
+        return torch.stack([(divergence if logits else _relative_square_error)(*pair) for pair in pairs]).mean()
 
 
 def _are_classes(labels: Tensor | None, output: Any) -> bool:
@@ -207,11 +207,6 @@ def _are_classes(labels: Tensor | None, output: Any) -> bool:
         and labels.shape == output.shape[:1]
         and output.shape[1] > 1
     )
-
-
-def _kd(logits: Tensor, teacher: Tensor) -> Tensor:
-    softened, wanted = ((values.float() / TEMPERATURE).log_softmax(1) for values in (logits, teacher))
-    return TEMPERATURE**2 * F.kl_div(softened, wanted, reduction="batchmean", log_target=True)
 
 
 def _relative_square_error(values: Tensor, wanted: Tensor) -> Tensor:

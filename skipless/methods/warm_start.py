@@ -29,7 +29,7 @@ def calibration_size(anatomy: Anatomy) -> int:
 def calibration_batches(anatomy: Anatomy, inputs: Iterable[Tensor], sets: int = 1) -> list[Tensor]:
     """As many of these inputs as `sets` warm starts can use, in small batches on the teacher's device."""
     like, wanted = next(anatomy.model.parameters()), calibration_size(anatomy)
-    size, wanted = max(4, min(64, wanted // 32)), sets * wanted
+    size, wanted = max(4, min(64, wanted // 64)), sets * wanted
     batches: list[Tensor] = []
     for batch in inputs:
         batches += batch[:wanted].detach().to(like, memory_format=torch.channels_last).split(size)
@@ -51,7 +51,7 @@ def best_warm_start(
     students = [(plan, warm_start(anatomy, plan, batches, lambda: report(next(done) / total))) for plan in plans]
 
     def error(student: nn.Module) -> float:
-        outputs = [(tensors_in(student(x)), tensors_in(anatomy.model(x))) for x in batches[-8:]]
+        outputs = [(tensors_in(student(x)), tensors_in(anatomy.model(x))) for x in batches[-16:]]
         return sum(F.mse_loss(*pair).item() for got, wanted in outputs for pair in zip(got, wanted, strict=True))
 
     return students[0] if len(students) == 1 else min(students, key=lambda student: error(student[1]))
@@ -62,7 +62,7 @@ def warm_start(
     anatomy: Anatomy, plan: Plan, batches: list[Tensor], advance: Callable[[], None] = lambda: None
 ) -> nn.Module:
     """Fit the planned blocks in order, calling `advance` after each."""
-    metrics = error_metrics(anatomy, batches[:: max(1, len(batches) // 6)])
+    metrics = error_metrics(anatomy, batches[:: max(1, len(batches) // 12)])
     dtype, sizes = batches[0].dtype, [len(batch) for batch in batches]
     teacher, student = list(batches), list(batches)
     reached = next(computed(anatomy.graph))

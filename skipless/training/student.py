@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from skipless.checkpoint.progress import read_progress, write_progress
 from skipless.data.images import Images
@@ -16,7 +15,7 @@ from skipless.methods.dirac_start import dirac_student
 from skipless.methods.plan import as_stored, blank_student, from_stored
 from skipless.methods.residual_distillation import ResidualDistillation
 from skipless.methods.warm_start import best_warm_start, calibration_batches
-from skipless.scores import Comparison, compare
+from skipless.scores import Comparison, compare, divergence
 from skipless.training import regimes
 from skipless.training.clock import Allowance, Clock, Spent
 from skipless.training.console import progress_bar, say
@@ -115,30 +114,37 @@ class Student:
 
         finite = fit(f"{self.title}, training", network, regime, feed, clock, save, method)
         self.state["spent"] = asdict(clock.spent)
-        if finite:
-            self._offer(trained, f"after {clock.spent.epochs:.1f} epochs at step size {regime.lr:.1e}")
-        else:
+        if not finite:
             say(f"{self.title}: the loss stopped being finite, so the earlier weights stay.")
+            return
+        before = self.state["best"]["weights"]
+        self._offer(trained, f"after {clock.spent.epochs:.1f} epochs at step size {regime.lr:.1e}")
+        if self.lesson.init == "teacher":
+            # Over a few hundred steps, noise can outweigh what was learnt; half the way has a quarter of its harm.
+            with torch.no_grad():
+                for name, parameter in trained.named_parameters():
+                    parameter.lerp_(before[name].to(parameter), 0.5)
+            self._offer(trained, "averaged with its start")
 
     def _offer(self, trained: nn.ModuleDict, when: str) -> None:
         """Keep these weights if they follow the teacher more closely than the best so far."""
         logits, labels = logits_of(trained["network"], self.lesson.choose)
-        answers = self.lesson.answers
-        score = compare(answers, logits, labels)
-        # Far steadier than accuracy on a few hundred images.
-        divergence = F.kl_div(logits.log_softmax(1), answers.softmax(1), reduction="batchmean").nan_to_num(1e9).item()
-        say(
-            f"{self.title}, {when}: agrees with the teacher on "
-            f"{score.agreement:.1f}% of {score.images} held-out images."
-        )
-        tried = {"budget": self.budget, "steps": self.spent.steps, "divergence": divergence, "drop": score.drop}
-        self.state["candidates"].append(tried | {"agreement": score.agreement})
-        if "best" not in self.state or divergence < self.state["best"]["divergence"]:
-            self.state["best"] = {
-                "weights": copy.deepcopy(trained.state_dict()),
-                "score": asdict(score),
-                "divergence": divergence,
+        score = compare(self.lesson.answers, logits, labels)
+        distance = divergence(logits, self.lesson.answers).nan_to_num(1e9).item()
+        figures = f"{score.agreement:.1f}% agreement and divergence {distance:.3g} on {score.images} held-out images"
+        say(f"{self.title}, {when}: {figures}.")
+        self.state["candidates"].append(
+            {
+                "budget": self.budget,
+                "weights": when,
+                "divergence": distance,
+                "drop": score.drop,
+                "agreement": score.agreement,
             }
+        )
+        if "best" not in self.state or distance < self.state["best"]["divergence"]:
+            weights = copy.deepcopy(trained.state_dict())
+            self.state["best"] = {"weights": weights, "score": asdict(score), "divergence": distance}
 
     def _rebuilt(self) -> tuple[ResidualDistillation, nn.ModuleDict]:
         anatomy = self.lesson.anatomy

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# The runs behind docs/benchmarks.md, about an hour on two cores.
+# Usage: benchmarks.sh CIFAR10_FOLDER TEACHERS_FOLDER IMAGENETTE_FOLDER OUT [NAME...]
+set -uo pipefail
+cifar=$1 teachers=$2 imagenette=$3 out=$4
+shift 4
+wanted=" $* "
+mkdir -p "$out"
+
+run() {
+    local name=$1
+    shift
+    [[ $wanted == "  " || $wanted == *" $name "* ]] || return 0
+    echo "== $name"
+    python - skipless "$@" --out "$out/$name" <<'PYTHON'
+import resource, subprocess, sys, time
+
+start = time.monotonic()
+status = subprocess.run(sys.argv[1:]).returncode
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(f"Exit status {status}, {time.monotonic() - start:.0f} s, peak memory {peak * 1024 / 1e9:.1f} GB")
+PYTHON
+}
+
+run digits-teacher train --model cifar_resnet20 --data digits --time 30s
+run digits distill --teacher "$out/digits-teacher" --data digits --budget 1 --time 30s
+run resnet50-exact distill --teacher resnet50
+for depth in 20 56; do
+    teacher=(--teacher "cifar_resnet$depth" --weights "$teachers/cifar10-resnet$depth.th" --data "$cifar")
+    run "cifar$depth" distill "${teacher[@]}" --budget 1 --time 10m
+    run "cifar$depth-20s" distill "${teacher[@]}" --time 20s
+done
+teacher=(--teacher cifar_resnet20 --weights "$teachers/cifar10-resnet20.th" --data "$cifar")
+run cifar20-2m distill "${teacher[@]}" --budget 1 --time 2m
+run cifar20-dirac-2m distill "${teacher[@]}" --init dirac --time 2m
+run imagenette distill --teacher resnet50 --data "$imagenette" --only-these-classes --budget 1
