@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from skipless.errors import InputError
 from skipless.graph.anatomy import dissect
+from skipless.methods.calibration import calibration_batches
 from skipless.methods.exact import exact_network
 from skipless.methods.ladder import cost_ratio, ladder
-from skipless.methods.warm_start import best_warm_start, calibration_batches
+from skipless.methods.warm_start import best_warm_start
 from skipless.nn.modes import tensors_in
 from skipless.scores import can_tell, compare
 
@@ -47,10 +48,10 @@ def convert(
     answer = anatomy.model(example.clone())
     if not (isinstance(answer, Tensor) and answer.ndim == 2 and can_tell(sum(map(len, held)), max_drop)):
         return exact
-    answers = torch.cat([anatomy.model(x) for x in held])
+    answers = torch.cat([anatomy.model(x.to(example)) for x in held])
     for size in ladder(ratio):
         student = best_warm_start(anatomy, size, fit)[1]
-        if compare(answers, torch.cat([student(x) for x in held]), None).cautious_drop <= max_drop:
+        if compare(answers, torch.cat([student(x.to(example)) for x in held]), None).cautious_drop <= max_drop:
             return student
     return exact
 

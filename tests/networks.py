@@ -146,3 +146,19 @@ def without_norm():
         if isinstance(module, nn.BatchNorm2d):
             model.set_submodule(name, nn.Identity())
     return model
+
+
+class Homely(nn.Module):
+    """One grey channel, an in-place ReLU outside each block, and a `view` of a whole feature map."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+
+        def block():
+            return Block(basic(8, 8).branch, final_relu=False), nn.ReLU(inplace=True)
+
+        self.body = nn.Sequential(conv_bn(1, 8), nn.ReLU(), *block(), nn.MaxPool2d(2), *block())
+        self.fc = nn.Linear(8 * 4 * 4, num_classes)
+
+    def forward(self, x):
+        return self.fc(self.body(x).view(x.shape[0], -1))

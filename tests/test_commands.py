@@ -157,3 +157,17 @@ def test_a_stopped_run_goes_on_where_it_was(cli, teacher):
     report = cli(*words, "--resume", "--epochs", state["spent"]["epochs"] + 1, "--json").json
     assert "live" in state and report["status"] == "ok"
     assert report["training"]["steps"] == state["spent"]["steps"] + 1294 // (128 if torch.cuda.is_available() else 64)
+
+
+def test_a_home_made_grey_network_goes_all_the_way(cli):
+    assert cli("train", "--model", f"{NETWORKS}:Homely", "--data", "digits", "--epochs", 8, "--out", "own").status == 0
+    report = cli("distill", "--teacher", "own", "--data", "digits", "--budget", 1, "--epochs", 4, "--json").json
+    assert report["result"]["plain"] and report["result"]["accuracy"] > 85 and report["training"]["steps"] > 0
+    assert report["preprocessing"]["mean"] == [0.449]
+
+
+def test_the_teacher_is_checked_where_only_validation_has_labels(cli, teacher, digit_folders):
+    shutil.copytree(digit_folders / "train/3", "mixed/train")
+    for digit in range(10):
+        shutil.copytree(digit_folders / "val" / str(digit), f"mixed/val/{(digit + 1) % 10}")
+    assert "chance is 10.0%" in cli("distill", *teacher, "--data", "mixed").err

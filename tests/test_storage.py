@@ -126,3 +126,9 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         scratch.write_text("half")
         raise OSError("full")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_model_of_format_1_still_opens():
+    model = skipless.load(Path(__file__).parent / "samples/model-1.safetensors")
+    logits = model(torch.linspace(-1, 1, 192).view(1, 3, 8, 8))
+    assert logits[0].tolist() == pytest.approx([-0.02639, -0.12274, 0.19113], abs=1e-4)

@@ -10,10 +10,11 @@ import skipless
 from skipless.graph.anatomy import dissect
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
+from skipless.methods.calibration import calibration_batches
 from skipless.methods.pixels import Pixels
 from skipless.methods.plan import blank_student, make_plan
 from skipless.methods.regression import Regression
-from skipless.methods.warm_start import calibration_batches, warm_start
+from skipless.methods.warm_start import warm_start
 from skipless.scores import accuracy
 
 EXAMPLE = torch.zeros(1, 3, 8, 8)
@@ -106,3 +107,10 @@ def test_dead_channels_do_not_break_the_solve(digits):
 def test_impossible_requests(trained, options, message):
     with pytest.raises(skipless.InputError, match=message):
         skipless.convert(trained, EXAMPLE, **options)
+
+
+def test_a_network_that_views_its_feature_maps_is_narrowed(digits):
+    x, unseen = (images[:, :1].contiguous() for images, _ in digits)
+    teacher = randomised(networks.Homely(10))
+    student = skipless.convert(teacher, x[:1], x, 1.5)
+    assert type(student) is networks.Homely and unexplained(student, teacher, unseen) < 0.2

@@ -11,6 +11,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as T
 
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+MOST_ELONGATED = 200
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,14 @@ class Preprocessing:
     def pixels(self, image: Image.Image) -> np.ndarray:
         """The cropped picture as height × width × channel bytes."""
         image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # Pillow's own conversion clips where it should scale.
+        if image.mode.startswith("I"):  # 16 bits, which Pillow's own conversion clips where it should scale.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         image = image.convert("L" if len(self.mean) == 1 else "RGB")
         height, width = (int(side / self.crop_fraction) for side in self.size)
         if (image.height, image.width) != (height, width):
             cover = [max(height, image.height * width // image.width), max(width, image.width * height // image.height)]
+            if max(cover) > MOST_ELONGATED * max(height, width):
+                raise ValueError("too elongated to resize")
             image = T.resize(image, cover, InterpolationMode(self.interpolation))
         if (image.height, image.width) != self.size:
             image = T.center_crop(image, list(self.size))

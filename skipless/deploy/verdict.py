@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from skipless.nn.modes import EXACT
+
 Report = dict[str, Any]
 COSTS = {"macs": "MACs", "parameters": "parameters", "peak_activation_bytes": "peak memory"}
 
@@ -27,7 +29,7 @@ def missed_limits(report: Report) -> list[str]:
         ceilings = {"macs": budget, "parameters": budget} | ({"peak_activation_bytes": 1} if budget <= 1 else {})
         over = [COSTS[figure] for figure, most in ceilings.items() if ratio(report, figure) > most]
         missed += [f"the result is over --budget {budget:g} in {' and '.join(over)}"] if over else []
-    if report["result"]["exact"] and report["result"]["error_against_teacher"] > 1e-3:
+    if report["result"]["exact"] and report["result"]["error_against_teacher"] > EXACT:
         missed.append(f"the conversion differs from the teacher by {report['result']['error_against_teacher']:.1e}")
     return missed
 

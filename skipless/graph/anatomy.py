@@ -26,6 +26,10 @@ class Anatomy:
     nodes: dict[str, fx.Node]  # The blocks by module path, in order.
     cost: Cost  # Of the teacher as it was given.
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.model.parameters()).dtype
+
     def block(self, path: str) -> ResidualBlock:
         block = self.model.get_submodule(path)
         assert isinstance(block, ResidualBlock)

@@ -49,6 +49,8 @@ class _Tracer(fx.Tracer):
         return node
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **named: Any) -> fx.Proxy:
+        if (kind, target) == ("call_method", "view"):
+            target = "reshape"  # The same, except that it also takes channels-last tensors.
         proxy = super().create_proxy(kind, target, args, kwargs, *rest, **named)
         if proxy.node.meta.get("in_place") and isinstance(args[0], fx.Proxy):
             args[0].node = proxy.node  # Later readers of the same variable see the new value.

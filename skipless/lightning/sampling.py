@@ -1,5 +1,6 @@
 """Learning about a user's module by running its own steps, leaving no trace."""
 
+import inspect
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +30,7 @@ def network_inputs(trainer: Any, module: Any, network: nn.Module) -> Iterator[Te
         raise InputError("The training data can be read only once. Use a DataLoader, or pass calibration=batches.")
     combined = loaders if hasattr(loaders, "flattened") else CombinedLoader(loaders, "max_size_cycle")
     generators = [getattr(loader, "generator", None) for loader in combined.flattened]
-    takes_index = module.training_step.__code__.co_argcount > 2
+    takes_index = len(inspect.signature(module.training_step).parameters) > 1
     with _undisturbed(module, [generator for generator in generators if generator is not None]):
         for index, (batch, *_) in enumerate(combined):
             batch = trainer.precision_plugin.convert_input(batch)

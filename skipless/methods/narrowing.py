@@ -5,6 +5,7 @@ them; working forwards fits each convolution to the teacher's pre-activations fr
 that a block also corrects the error of those before it.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from skipless.methods.calibration import passed_through
 from skipless.methods.exact import exact_block
 from skipless.methods.pixels import Pixels
 from skipless.methods.regression import Regression, gram
@@ -44,9 +46,11 @@ class Narrowing:
         ]
         self.wanted: list[list[Tensor]] = [[] for _ in range(self.depth)]
         self.skipped: list[Tensor] = []
+        self.numbers = itertools.count()
 
-    def observe(self, number: int, x: Tensor) -> Tensor:
-        """Run the teacher's blocks on one batch, noting the values to fit."""
+    def observe(self, x: Tensor) -> Tensor:
+        """Run the teacher's blocks on the next batch, noting the values to fit."""
+        number = next(self.numbers)
         if number < len(self.pixels[-1].chosen):
             self.skipped.append(self.pixels[-1].of_batch(number, self.lead.shortcut(x)))
         values = []
@@ -69,6 +73,10 @@ class Narrowing:
         wide = self._candidates(carry)
         last = self._regression(wide[:-1], wide[-1].weight)
         kept = [last.best_channels(self.width, metric)]
+        if self.depth == 2:
+            last.keep(kept[0])
+        else:
+            del last  # Its rows are large, and the layers before it are about to change.
         carried = kept[0][kept[0] >= self.own[-1]] - self.own[-1]
         for layer in reversed(range(self.depth - 2)):
             needed = kept[0][kept[0] < self.own[layer + 1]]
@@ -81,38 +89,29 @@ class Narrowing:
             weight, bias = wide[layer].weight[kept[layer]][:, kept[layer - 1]], bias_of(wide[layer])[kept[layer]]
             own = kept[layer][kept[layer] < self.own[layer]]
             if len(own):
-                regression = self._regression(convs, weight[: len(own)], own)
-                weight[: len(own)], bias[: len(own)] = regression.kernel_and_bias(rectified=True)
+                fitted = self._regression(convs, weight[: len(own)], own).kernel_and_bias(rectified=True)
+                weight[: len(own)], bias[: len(own)] = fitted
             convs.append(conv_with(weight, bias, wide[layer]))
-        if self.depth == 2:
-            last.keep(kept[0])
-        else:
+        if self.depth > 2:
             last = self._regression(convs, wide[-1].weight[:, kept[-1]])
         return PlainBlock.of([*convs, conv_with(*last.kernel_and_bias(final_relu), wide[-1])], final_relu)
 
     def _hidden(self, convs: list[nn.Conv2d]) -> Iterator[Tensor]:
-        for batch in self.inputs:
-            x = batch.to(self.dtype)
-            for conv in convs:
-                x = conv(x).relu_()
-            yield x
+        return passed_through(PlainBlock.of(convs, final_relu=True), self.inputs, self.dtype)
 
     def _regression(self, before: list[nn.Conv2d], prior: Tensor, outputs: Tensor | slice = slice(None)) -> Regression:
         layer = len(before)
         rows = self.pixels[layer].of(self._hidden(before), self.lead.convs[layer])
-        return Regression(rows, self.targets[layer][:, outputs], prior)
+        return Regression(rows, self.targets[layer][:, outputs].float(), prior)
 
     def _carry(self, metric: Tensor) -> Carry:
         """The directions of the input that matter most to the shortcut, each at unit variance."""
         shortcut, channels = self.lead.shortcut, self.lead.convs[0].in_channels
         rows = self.pixels[-1].of(map(shortcut.resample, self._hidden([])))
-        regression = Regression(rows, torch.cat(self.skipped), shortcut.mix.weight)
-        matrix = regression.kernel_and_bias(rectified=False)[0].flatten(1).double()
-        root = torch.linalg.cholesky(regression.gram)
-        effect = metric.double().T @ matrix @ root
-        directions = torch.linalg.eigh(effect.T @ effect).eigenvectors.flip(1)[:, : min(self.width, channels)]
-        encode = torch.linalg.solve_triangular(root.T, directions, upper=True).T.to(self.dtype)
-        return Carry(encode, CARRY_SHIFT - encode @ regression.mean, (matrix @ root @ directions).to(self.dtype))
+        regression = Regression(rows, torch.cat(self.skipped).float(), shortcut.mix.weight)
+        self.skipped.clear()
+        encode, decode = regression.leading_directions(min(self.width, channels, len(metric)), metric)
+        return Carry(encode.flatten(1), CARRY_SHIFT - encode.flatten(1) @ regression.mean.to(encode), decode)
 
     def _candidates(self, carry: Carry) -> list[nn.Conv2d]:
         """A wide block: in each hidden layer the channels of all the teacher's blocks, then the carries."""

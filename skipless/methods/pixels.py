@@ -47,7 +47,7 @@ class Pixels:
         for number, maps in zip(range(len(self.chosen)), batches, strict=False):
             part = self.of_batch(number, maps, conv)
             if not filled:
-                rows = part.new_empty(self.rows, part.shape[1])
+                rows = part.new_empty(self.rows, part.shape[1], dtype=torch.float32)
             rows[filled : filled + len(part)] = part
             filled += len(part)
         return rows

@@ -15,7 +15,7 @@ class Regression:
     def __init__(self, rows: Tensor, targets: Tensor, prior: Tensor) -> None:
         """`rows` is samples × features, and is overwritten; `prior` is a kernel."""
         self.kernel_size, self.taps = prior.shape[2:], math.prod(prior.shape[2:])
-        self.mean = rows.mean(0)
+        self.mean, self.dtype = rows.mean(0), prior.dtype
         self.rows, self.targets = rows.sub_(self.mean), targets
         self.prior = prior.flatten(1).T.double()
         self.gram = gram(self.rows).double()
@@ -35,7 +35,19 @@ class Regression:
             if remaining:
                 fitted = torch.addmm(centre, self.rows, weights)
                 targets = torch.where(self.targets > 0, self.targets, fitted.clamp_(max=0))
-        return weights.T.reshape(len(centre), -1, *self.kernel_size), centre - self.mean @ weights
+        kernel, bias = weights.T.reshape(len(centre), -1, *self.kernel_size), centre - self.mean @ weights
+        return kernel.to(self.dtype), bias.to(self.dtype)
+
+    def leading_directions(self, count: int, metric: Tensor) -> tuple[Tensor, Tensor]:
+        """The fit at rank `count`: a kernel to white channels, and the matrix that reads them."""
+        matrix = self.kernel_and_bias(rectified=False)[0].flatten(1).double()
+        weighted = metric.double().T @ matrix
+        spread = weighted @ self.gram
+        variances, directions = torch.linalg.eigh(spread @ weighted.T)
+        variances, directions = variances.flip(0)[:count], directions.flip(1)[:, :count]
+        combine = directions.T * (variances.relu() + 1e-12 * variances[0] + 1e-60).rsqrt()[:, None]
+        encode, decode = combine @ weighted, matrix @ (combine @ spread).T
+        return encode.view(len(encode), -1, *self.kernel_size).to(self.dtype), decode.to(self.dtype)
 
     def keep(self, channels: Tensor) -> None:
         features = _features(channels, self.taps)

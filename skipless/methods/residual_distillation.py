@@ -16,10 +16,11 @@ from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy, dissect
 from skipless.graph.trace import computed, output_of, section
 from skipless.methods.base import Method
+from skipless.methods.calibration import calibration_batches
 from skipless.methods.dirac_start import dirac_student
 from skipless.methods.plan import Plan, as_stored, blank_student, from_stored
 from skipless.methods.renormalise import restore_batch_norm
-from skipless.methods.warm_start import best_warm_start, calibration_batches
+from skipless.methods.warm_start import best_warm_start
 from skipless.nn.blocks import PlainBlock
 from skipless.nn.modes import looks_untrained, tensors_in, watching
 from skipless.scores import divergence
@@ -34,6 +35,7 @@ UNTRAINED = (
 )
 
 Maps = dict[str, Tensor]  # Blocks' outputs, by path.
+INPUT = ""  # Where Maps holds the network's input.
 
 log = logging.getLogger("skipless")
 
@@ -86,7 +88,7 @@ class ResidualDistillation(Method):
         else:
             calibration = calibration_batches(anatomy, itertools.chain([first], batches))
             self.plan, student = best_warm_start(anatomy, self.budget, calibration)
-            restore_batch_norm(student, calibration[:32])
+            restore_batch_norm(student, [x.to(first) for x in calibration[:16]])
         self.attach(anatomy, student)
         return student.train(network.training)
 
@@ -118,8 +120,11 @@ class ResidualDistillation(Method):
         self.whole = section(
             graph, [next(computed(graph))], ({path: anatomy.nodes[path] for path in self.matched}, output_of(graph))
         )
-        # A tail that also needs earlier stages, as under a feature pyramid, takes the teacher's own.
-        self.tails = [section(graph, ends[: stage + 1], (ends[-1], output_of(graph))) for stage in range(len(ends) - 1)]
+        # A tail that also needs the input or earlier stages, as under a feature pyramid, takes the teacher's own.
+        starts = [next(computed(graph)), *ends]
+        self.tails = [
+            section(graph, starts[: stage + 2], (ends[-1], output_of(graph))) for stage in range(len(ends) - 1)
+        ]
         if self.init == "dirac":
             width = ends[-1].meta["shape"][1]
             self.extras = nn.ModuleList(
@@ -154,6 +159,7 @@ class ResidualDistillation(Method):
         for x, maps, output in self._passes:
             with torch.no_grad():
                 wanted, answer = self.whole(x)
+            wanted = {INPUT: x.detach(), **wanted}
             fitting = labels if _are_classes(labels, output) else None
             losses.append(
                 (self._published if self.init == "dirac" else self._warm)(maps, output, wanted, answer, fitting)
@@ -190,8 +196,9 @@ class ResidualDistillation(Method):
 
     def _through_tail(self, stage: int, maps: Maps, wanted: Maps, images: int | None = None) -> tuple[Tensor, Any]:
         """The teacher's last feature map and output when it goes on from the student's stage."""
-        inputs = [*(wanted[path] for path in self.ends[:stage]), maps[self.ends[stage]]]
-        return self.tails[stage](*(x[:images] for x in inputs))
+        inputs = [*(wanted[path] for path in (INPUT, *self.ends[:stage])), maps[self.ends[stage]]]
+        # Copies, as a tail may begin in place.
+        return self.tails[stage](*(_channels_last(x)[:images].clone().movedim(-1, 1) for x in inputs))
 
     @staticmethod
     def _output_loss(output: Any, answer: Any, logits: bool) -> Tensor:
@@ -209,9 +216,26 @@ def _are_classes(labels: Tensor | None, output: Any) -> bool:
     )
 
 
+def _channels_last(maps: Tensor) -> Tensor:
+    """Gradients through this view come back in the maps' own layout; converting them would double a step's time."""
+    return maps.movedim(1, -1) if maps.ndim == 4 else maps
+
+
 def _relative_square_error(values: Tensor, wanted: Tensor) -> Tensor:
-    # Feature maps stay in the step's own precision: widening them would cost a fifth of the step.
-    scale = wanted[:8].float().square().mean().clamp_min(1e-12)
-    if values.dtype == torch.float16:
-        values = values.float()
-    return (values - wanted).square().mean().float() / scale
+    scale = wanted[:4].float().square().mean().clamp_min(1e-12)
+    difference = _channels_last(values.float() - wanted if values.dtype == torch.float16 else values - wanted)
+    return _MeanSquare.apply(difference) / scale
+
+
+class _MeanSquare(torch.autograd.Function):
+    """One pass over the values each way, where `square().mean()` takes five."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.save_for_backward(values)
+        return torch.linalg.vector_norm(values, dim=-1).float().square().sum() / values.numel()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (values,) = ctx.saved_tensors
+        return values * (gradient * (2 / values.numel()))

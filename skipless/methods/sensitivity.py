@@ -9,7 +9,7 @@ from skipless.graph.anatomy import Anatomy
 from skipless.methods.regression import gram
 from skipless.nn.modes import tensors_in, watching
 
-SHRINKAGE = 0.25
+SHRINKAGE = 0.4
 
 
 def error_metrics(anatomy: Anatomy, batches: Sequence[Tensor]) -> dict[nn.Module, Tensor]:

@@ -149,9 +149,12 @@ def _fit_classes(job: Job, source: Source) -> ClassMap | None:
 
 
 def _check_on_data(job: Job, splits: Splits) -> None:
-    sample = sample_of(splits.fit)
+    only_validation_has_labels = splits.fit.labels is None and splits.quote.labels is not None
+    sample, kind = (
+        (sample_of(splits.quote), "validation") if only_validation_has_labels else (sample_of(splits.fit), "training")
+    )
     score = check_teacher(job.teacher, sample) if len(sample) >= FEWEST_IMAGES else None
-    scored = "not scored" if score is None else f"{score:.1f}% on {len(sample)} training images"
+    scored = "not scored" if score is None else f"{score:.1f}% on {len(sample)} {kind} images"
     say(f"Teacher {job.options.model.name}: {scored}; {job.teacher.outputs} classes, {job.class_mapping}.")
     say(f"Input: {job.teacher.preprocessing}.")
 

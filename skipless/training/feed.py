@@ -29,8 +29,8 @@ class Feed:
             x = self.images.preprocessing.normalise(augment(pixels.to(device), self.mirror))
             yield x, None if labels is None else labels.to(device)
 
-    def unaugmented(self) -> Iterator[Tensor]:
-        """Each image once, and once more mirrored if that is allowed."""
+    def calibration(self) -> Iterator[Tensor]:
+        """Each image as it is, then mirrored if that is allowed. Other augmentation does not improve a warm start."""
         for mirrored in (False, True)[: 1 + self.mirror]:
             for pixels, _ in self.images.batches():
-                yield self.images.preprocessing.normalise(pixels.flip(3) if mirrored else pixels).to(best_device())
+                yield self.images.preprocessing.normalise(pixels.flip(3) if mirrored else pixels)

@@ -15,10 +15,11 @@ from torch.nn import functional as F
 from skipless.data.images import Batch
 from skipless.lightning.adapter import MethodCallback
 from skipless.methods.base import Method
+from skipless.nn.precision import has_fast_bfloat16
 from skipless.training.clock import Clock
 from skipless.training.console import progress_bar
 from skipless.training.feed import Feed
-from skipless.training.hardware import best_device, has_fast_bfloat16, placed
+from skipless.training.hardware import best_device, placed
 from skipless.training.regimes import Regime
 
 CHECKPOINT_SECONDS = 45
@@ -111,7 +112,7 @@ def fit(
         trainer = pl.Trainer(
             accelerator=best_device().type,
             devices=1,
-            precision="bf16-mixed" if has_fast_bfloat16() else "32-true",
+            precision="bf16-mixed" if has_fast_bfloat16(best_device()) else "32-true",
             max_epochs=-1,
             callbacks=[pace] if method is None else [pace, _Prepared(method, network, clock)],
             benchmark=True,

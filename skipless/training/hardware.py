@@ -13,13 +13,6 @@ def best_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def has_fast_bfloat16() -> bool:
-    """Where it is only emulated, it is many times slower than float32."""
-    if best_device().type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-
 def placed(network: nn.Module) -> nn.Module:
     return network.to(best_device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
 

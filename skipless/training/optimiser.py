@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skipless.nn.precision import has_fast_bfloat16
 from skipless.nn.statistics import channel_statistics
-from skipless.training.hardware import has_fast_bfloat16
 
 MOMENTUM = 0.9
 BIAS_STEP = 0.2  # Relative to a kernel's.
@@ -25,7 +25,7 @@ class StandardisedMuon(torch.optim.Optimizer):
         layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
         statistics = channel_statistics(network, layers, batches)
         super().__init__([{"params": list(layer.parameters())} for layer in statistics], {"lr": lr})
-        self.dtype = torch.bfloat16 if has_fast_bfloat16() else torch.float32
+        self.dtype = torch.bfloat16 if has_fast_bfloat16(layers[0].weight.device) else torch.float32
         for layer, noted in statistics.items():
             dense = getattr(layer, "groups", 1) == 1
             deviation = _deviation(noted.input_variance)

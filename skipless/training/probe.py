@@ -4,17 +4,16 @@ import copy
 import itertools
 import time
 
-import torch
 from torch import Tensor, nn
 
 from skipless.methods.base import Method
+from skipless.nn.precision import fast_precision
 from skipless.training.clock import Clock
 from skipless.training.feed import Feed
-from skipless.training.hardware import best_device, has_fast_bfloat16
 from skipless.training.optimiser import StandardisedMuon
 
 FIRST, GROWTH, LARGEST = 1e-4, 1.25, 8e-3
-TOLERATED_RISE = 1.04
+TOLERATED_RISE, CLEAR_FALL = 1.04, 0.95
 LONGEST = 0.25  # As a share of the student's allowance.
 
 
@@ -25,12 +24,12 @@ def probe_step_size(student: nn.Module, method: Method, feed: Feed, clock: Clock
     optimiser = StandardisedMuon(student, [fixed], FIRST)
 
     def loss_on(x: Tensor) -> Tensor:
-        with torch.autocast(best_device().type, torch.bfloat16, has_fast_bfloat16()):
+        with fast_precision(x.device):
             with method.watching(student):
                 student(x)
             return method.loss()
 
-    start, lr = loss_on(fixed).item(), FIRST
+    losses, lr = [loss_on(fixed).item()], FIRST
     for step in itertools.count(1):
         began = time.perf_counter()
         for group in optimiser.param_groups:
@@ -38,10 +37,14 @@ def probe_step_size(student: nn.Module, method: Method, feed: Feed, clock: Clock
         loss_on(next(batches)).backward()
         optimiser.step()
         student.zero_grad()
-        risen = step % 2 == 0 and not loss_on(fixed).item() < TOLERATED_RISE * start
+        if step % 2 == 0:
+            losses.append(loss_on(fixed).item())
+        risen = not losses[-1] < TOLERATED_RISE * losses[0]
         clock.tick(time.perf_counter() - began, feed.epochs_per_step)
         if risen or lr >= LARGEST or clock.progress >= LONGEST:
             break
         lr *= GROWTH
     student.load_state_dict(weights)
-    return min(lr, LARGEST) / 2
+    # A start that a few steps cannot improve is near its optimum, where the steps' noise decides.
+    near_optimum = risen and min(losses) > CLEAR_FALL * losses[0]
+    return min(lr, LARGEST) / (8 if near_optimum else 2)

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from skipless.checkpoint.progress import read_progress, write_progress
 from skipless.data.images import Images
 from skipless.graph.anatomy import Anatomy
+from skipless.methods.calibration import calibration_batches
 from skipless.methods.dirac_start import dirac_student
 from skipless.methods.plan import as_stored, blank_student, from_stored
 from skipless.methods.residual_distillation import ResidualDistillation
-from skipless.methods.warm_start import best_warm_start, calibration_batches
+from skipless.methods.warm_start import best_warm_start
 from skipless.scores import Comparison, compare, divergence
 from skipless.training import regimes
 from skipless.training.clock import Allowance, Clock, Spent
@@ -83,7 +84,7 @@ class Student:
             network = dirac_student(anatomy)
         else:
             with progress_bar(f"{self.title}, warm start") as show:
-                batches = calibration_batches(anatomy, self.lesson.feed.unaugmented())
+                batches = calibration_batches(anatomy, self.lesson.feed.calibration())
                 plan, network = best_warm_start(anatomy, self.budget, batches, show)
             self.state["plan"] = as_stored(plan)
         self._offer(self._with_method(network)[1], "untrained")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from skipless.data.images import Images
@@ -24,7 +25,8 @@ CLEARLY = 3.0  # Points, and standard errors.
 
 
 def sample_of(images: Images) -> Images:
-    return images.part(slice(1000 if images.small else 128))
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+    return images.part(order[: 1000 if images.small else 128])
 
 
 def check_teacher(teacher: Classifier, images: Images) -> float | None:
@@ -39,7 +41,7 @@ def check_teacher(teacher: Classifier, images: Images) -> float | None:
         _check_normalisation(teacher, images, logits, labels)
     if score < max(5.0, chance + min(chance, 10.0)):
         raise InputError(
-            f"The teacher scores {score:.1f}% on {len(labels)} training images, where chance is {chance:.1f}%. Check "
+            f"The teacher scores {score:.1f}% on {len(labels)} images, where chance is {chance:.1f}%. Check "
             "--weights, --mean, --std, --input-size and the order of the class folders, or add --finetune to fit it to "
             "these classes."
         )

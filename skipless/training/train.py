@@ -43,7 +43,11 @@ def train(options: RunOptions) -> dict[str, Any]:
             raise InputError(
                 f"{source.name} has {len(folders)} classes, not {options.model.num_classes}. Drop --num-classes."
             )
-        classifier = open_model(replace(options.model, num_classes=None), source, pretrained=False)
+        classifier = open_model(
+            replace(options.model, num_classes=None if options.model.weights else len(folders)),
+            source,
+            pretrained=False,
+        )
         if classifier.outputs != len(folders):
             reset_head(classifier.head, len(folders))
         classifier.classes, example = folders, classifier.preprocessing.example()

@@ -1,5 +1,6 @@
 """A model as the commands take it: architecture, weights, preprocessing and class names."""
 
+import copy
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from skipless.checkpoint.weights import load_weights, read_weights, weights_for
 from skipless.data.preprocessing import IMAGENET, Preprocessing, for_channels
 from skipless.data.sources import Source
 from skipless.errors import InputError
+from skipless.graph.trace import check_runs, trace
 from skipless.nn.modes import looks_untrained
 from skipless.zoo.heads import Head, count_outputs, find_head, reset_head
 from skipless.zoo.names import Built, build, is_factory
@@ -53,10 +55,12 @@ class Classifier:
 
 def open_model(options: ModelOptions, source: Source | None, pretrained: bool) -> Classifier:
     if options.weights is None:
-        built = build(options.name, pretrained, None if pretrained else options.num_classes)
+        downloads = pretrained and not is_factory(options.name)
+        built = build(options.name, pretrained, None if downloads else options.num_classes)
     else:
         built = _with_weights(options, options.weights)
-    return Classifier(built.model.float().cpu().eval(), _preprocessing(options, built, source), built.classes)
+    preprocessing = _preprocessing(options, built, source)
+    return Classifier(_for_channels_last(built.model.float().cpu().eval(), preprocessing), preprocessing, built.classes)
 
 
 def open_teacher(options: ModelOptions, source: Source | None) -> Classifier:
@@ -64,7 +68,9 @@ def open_teacher(options: ModelOptions, source: Source | None) -> Classifier:
     teacher = open_model(options, source, pretrained=True)
     # A factory that loads its own weights gives the same ones twice.
     doubtful = options.weights is None and is_factory(options.name)
-    if looks_untrained(teacher.model) or (doubtful and _differs(teacher.model, build(options.name, True).model)):
+    if looks_untrained(teacher.model) or (
+        doubtful and _differs(teacher.model, open_model(options, source, True).model)
+    ):
         raise InputError(
             f"{options.name} has random weights, so it has nothing to teach. Give trained ones with --weights FILE, or "
             f"train it first: skipless train --model {options.name} --data DIR"
@@ -75,6 +81,16 @@ def open_teacher(options: ModelOptions, source: Source | None) -> Classifier:
             "fits a teacher to the classes of --data."
         )
     return teacher
+
+
+def _for_channels_last(model: nn.Module, preprocessing: Preprocessing) -> nn.Module:
+    """The model or, if it calls `view` on a feature map, which fails in the faster layout, its trace."""
+    example = preprocessing.example()
+    try:
+        check_runs(copy.deepcopy(model).to(memory_format=torch.channels_last), example)  # type: ignore[call-overload]
+    except InputError:
+        return trace(model, example)
+    return model
 
 
 def _differs(one: nn.Module, other: nn.Module) -> bool:

@@ -103,7 +103,7 @@ def _factory(name: str, options: dict[str, Any]) -> Built:
         model = factory if isinstance(factory, nn.Module) else factory(**options if takes_classes else {})
     except Exception as error:
         raise InputError(
-            f"{name}() failed: {gist(error)}. The factory must build the model with no arguments."
+            f"{name}() failed: {gist(error)}. Give a factory that needs no arguments, or only --num-classes."
         ) from error
     if not isinstance(model, nn.Module):
         raise InputError(f"{name}() returned {type(model).__name__}. The factory must return a torch.nn.Module.")
