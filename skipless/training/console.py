@@ -26,6 +26,7 @@ def progress_bar(title: str) -> Iterator[Callable[..., None]]:
             bar.update(task, completed=done, note=note)
             if not console.is_terminal and time.monotonic() > logged + LOG_EVERY_SECONDS:
                 logged = time.monotonic()
-                say(f"{title}: {done:.0%}, {bar.tasks[0].time_remaining or 0:.0f} s left {note}".rstrip())
+                left = bar.tasks[0].time_remaining
+                say(f"{title}: {done:.0%}{'' if left is None else f', {left:.0f} s left'} {note}".rstrip())
 
         yield show
