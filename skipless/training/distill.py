@@ -53,11 +53,11 @@ class Job:
 
     def take_teacher(self) -> None:
         """Everything that can fail on this teacher, so that it fails before training does."""
-        example = self.teacher.preprocessing.example()
-        self.anatomy: Anatomy = dissect(placed(self.teacher.model), example.to(best_device()))
-        self.exact = exact_network(self.anatomy)
-        self.exact_ratio = cost_ratio(self.anatomy, self.exact, example.to(best_device()))
-        describe(trace(self.exact, example.to(best_device())))
+        example = self.teacher.preprocessing.example().to(best_device())
+        self.anatomy: Anatomy = dissect(placed(self.teacher.model), example)
+        exact = exact_network(self.anatomy)  # Not kept: it can be four times the teacher's size.
+        self.exact_ratio = cost_ratio(self.anatomy, exact, example)
+        describe(trace(exact, example))
         placed(self.anatomy.model)
 
     def exported(self, network: nn.Module) -> Exported:
@@ -183,7 +183,9 @@ def _best_student(job: Job, run: Run) -> tuple[Outcome, str]:
 
 def _deliver(job: Job, run: Run, teacher_file: Exported, outcome: Outcome, why_exact: str) -> dict[str, Any]:
     options, exact = job.options, outcome.network is None
-    result = replace(job.teacher, model=(job.exact if outcome.network is None else outcome.network).cpu())
+    result = replace(
+        job.teacher, model=(exact_network(job.anatomy) if outcome.network is None else outcome.network).cpu()
+    )
     files = {"teacher": teacher_file, "result": job.exported(result.model)}
     before, after = (asdict(read_structure(file.content).cost) for file in files.values())
     if (

@@ -24,7 +24,7 @@ def batch_size(small: bool, published: bool = False) -> int:
     gpu = best_device().type == "cuda"
     if small:
         return 128 if published or gpu else 64
-    return 64 if gpu else 32
+    return 64 if gpu else 24
 
 
 def warm_up_and_decay(progress: float) -> float:

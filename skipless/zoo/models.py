@@ -87,7 +87,7 @@ def _for_channels_last(model: nn.Module, preprocessing: Preprocessing) -> nn.Mod
     """The model or, if it calls `view` on a feature map, which fails in the faster layout, its trace."""
     example = preprocessing.example()
     try:
-        check_runs(copy.deepcopy(model).to(memory_format=torch.channels_last), example)  # type: ignore[call-overload]
+        check_runs(copy.deepcopy(model).to(memory_format=torch.channels_last), example)
     except InputError:
         return trace(model, example)
     return model
