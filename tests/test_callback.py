@@ -32,6 +32,7 @@ class Steps:
     def validation_step(self, batch, batch_idx):
         x, y = batch
         self.log("val_acc", accuracy(self.network(x / 50), y))
+        self.log("val_layers", float(len(list(self.network.modules()))))
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.network.parameters(), 1e-3)
@@ -78,6 +79,7 @@ def test_one_line_gives_a_plain_network(package, kind, network, trained, digits,
     assert relative_error(plain(x), module.network.eval()(x)) < 1e-4
     assert accuracy(plain(x), y) > accuracy(trained(x), y) - 3
     assert f"val_acc {accuracy(trained(x), y):.4g} → {accuracy(plain(x), y):.4g}" in caplog.text
+    assert f"val_layers {len(list(trained.modules()))} → {len(list(module.network.modules()))}" in caplog.text
     assert set(module.state_dict()) == {f"network.{name}" for name in module.network.state_dict()}
     pickle.dumps(module.network)
     assert "training_step" not in vars(module)
