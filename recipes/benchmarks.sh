@@ -31,6 +31,6 @@ for depth in 20 56; do
     run "cifar$depth-20s" distill "${teacher[@]}" --time 20s
 done
 teacher=(--teacher cifar_resnet20 --weights "$teachers/cifar10-resnet20.th" --data "$cifar")
-run cifar20-2m distill "${teacher[@]}" --budget 1 --time 2m
-run cifar20-dirac-2m distill "${teacher[@]}" --init dirac --time 2m
+run cifar20-1m distill "${teacher[@]}" --budget 1 --time 1m
+run cifar20-dirac-1m distill "${teacher[@]}" --init dirac --time 1m
 run imagenette distill --teacher resnet50 --data "$imagenette" --only-these-classes --budget 1
