@@ -99,7 +99,7 @@ def _checked(options: DistillOptions) -> Job:
     if narrows and options.budget is not None and options.init == "teacher":
         candidate_plans(job.anatomy, options.budget)
     # Telling whether a student is within a point takes more images than ranking two sets of weights.
-    share, most = (0.2, 5000) if options.budget is None else (0.1, 2000)
+    share, most = (0.2, 5000) if options.budget is None and options.init == "teacher" else (0.1, 2000)
     job.splits = split(source, teacher.preprocessing, classes, share, most)
     if len(job.splits.fit) < FEWEST_IMAGES and (narrows or options.finetune or options.init == "dirac"):
         raise InputError(f"{source.name} leaves {len(job.splits.fit)} images to train on. Give a few hundred or more.")
