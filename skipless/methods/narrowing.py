@@ -111,7 +111,7 @@ class Narrowing:
         regression = Regression(rows, torch.cat(self.skipped).float(), shortcut.mix.weight)
         self.skipped.clear()
         encode, decode = regression.leading_directions(min(self.width, channels, len(metric)), metric)
-        return Carry(encode.flatten(1), CARRY_SHIFT - encode.flatten(1) @ regression.mean.to(encode), decode)
+        return Carry(encode, CARRY_SHIFT - encode @ regression.mean.to(encode), decode)
 
     def _candidates(self, carry: Carry) -> list[nn.Conv2d]:
         """A wide block: in each hidden layer the channels of all the teacher's blocks, then the carries."""

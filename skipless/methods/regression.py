@@ -39,7 +39,7 @@ class Regression:
         return kernel.to(self.dtype), bias.to(self.dtype)
 
     def leading_directions(self, count: int, metric: Tensor) -> tuple[Tensor, Tensor]:
-        """The fit at rank `count`: a kernel to white channels, and the matrix that reads them."""
+        """The fit at rank `count`: a matrix from rows to white channels, and the one that reads them."""
         matrix = self.kernel_and_bias(rectified=False)[0].flatten(1).double()
         weighted = metric.double().T @ matrix
         spread = weighted @ self.gram
@@ -47,7 +47,7 @@ class Regression:
         variances, directions = variances.flip(0)[:count], directions.flip(1)[:, :count]
         combine = directions.T * (variances.relu() + 1e-12 * variances[0] + 1e-60).rsqrt()[:, None]
         encode, decode = combine @ weighted, matrix @ (combine @ spread).T
-        return encode.view(len(encode), -1, *self.kernel_size).to(self.dtype), decode.to(self.dtype)
+        return encode.to(self.dtype), decode.to(self.dtype)
 
     def keep(self, channels: Tensor) -> None:
         features = _features(channels, self.taps)

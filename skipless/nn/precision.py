@@ -1,4 +1,4 @@
-"""Computing in bfloat16 where that is faster."""
+"""Where bfloat16 is faster than float32."""
 
 import functools
 
@@ -11,7 +11,3 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-
-
-def fast_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, has_fast_bfloat16(device))
