@@ -1,18 +1,23 @@
 """`skipless.convert`: a plain network with no gradient steps."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from skipless.deploy.target import Target, open_target
 from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy, dissect
-from skipless.methods.calibration import calibration_batches
-from skipless.methods.exact import exact_network
-from skipless.methods.ladder import cost_ratio, ladder
-from skipless.methods.warm_start import best_warm_start
+from skipless.narrowing.allocation import Chip, feasible
+from skipless.narrowing.calibration import calibration_batches
+from skipless.narrowing.ladder import UNTRAINED_RUNGS, cheapest, top_of
+from skipless.narrowing.stand_ins import with_stand_ins
+from skipless.narrowing.warm_start import stood_in_for, warm_start
+from skipless.nn.joints import gates_left
 from skipless.nn.modes import tensors_in
 from skipless.scores import can_tell, compare
 
@@ -24,42 +29,72 @@ def convert(
     data: Iterable[Any] | None = None,
     budget: float | None = None,
     max_drop: float = 1.0,
+    *,
+    target: str | Path | None = None,
+    max_sram: float | None = None,
+    drop_gates: bool = False,
+    keep_gates: bool = False,
 ) -> nn.Module:
     """A plain copy of `model`, in eval mode. Without `data` it is exact.
 
     `data` is a tensor of inputs, or batches whose first tensor is the input. With it the copy is narrowed to `budget`
     times the model's cost, or else to the cheapest size whose estimated loss on a held-out half is within `max_drop`.
+    Widths follow the `target`'s channel step, and no layer holds more than `max_sram` KiB in INT8. Gates stay, with a
+    warning unless `keep_gates`; `drop_gates` replaces them by their means on the data.
     """
-    if budget is not None and not 0 < budget < math.inf:
-        raise InputError(f"budget={budget} is not a size. Give a multiple of the model's cost, such as 1.0.")
-    anatomy = dissect(model, example)
-    return _plain(anatomy, example.to(anatomy.dtype), data, budget, max_drop).to(example.dtype)
+    for name, value in (("budget", budget), ("max_sram", max_sram)):
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{name}={value} is not a size. Give a number above 0.")
+    chip, anatomy = chip_for(None if target is None else open_target(target), max_sram), dissect(model, example)
+    plain = _plain(anatomy, example[:1].to(anatomy.dtype), data, budget, max_drop, chip, drop_gates)
+    if anatomy.gates and not (drop_gates or keep_gates):
+        warnings.warn(
+            f"The result is {gates_left(anatomy.gates)}. Pass drop_gates=True and data=, or keep_gates=True.",
+            stacklevel=3,
+        )
+    return plain.to(example.dtype)
+
+
+def chip_for(target: Target | None, max_sram: float | None) -> Chip:
+    if target is None:
+        return Chip(sram_kib=max_sram)
+    # Vela runs each group of a convolution apart and joins the results, which holds them all in memory.
+    return Chip(target.channel_step, target.width_step or 1, max_sram, splits=target.vela is None)
 
 
 def _plain(
-    anatomy: Anatomy, example: Tensor, data: Iterable[Any] | None, budget: float | None, max_drop: float
+    anatomy: Anatomy,
+    example: Tensor,
+    data: Iterable[Any] | None,
+    budget: float | None,
+    max_drop: float,
+    chip: Chip,
+    drop_gates: bool,
 ) -> nn.Module:
-    exact = exact_network(anatomy)
-    ratio = cost_ratio(anatomy, exact, example[:1])
-    if budget is not None and budget < ratio:
-        if data is None:
-            raise InputError(
-                f"The exact conversion costs {ratio:.2f} times the model. Narrowing it to {budget:g} needs data=."
-            )
-        return best_warm_start(anatomy, budget, calibration_batches(anatomy, _inputs(data)))[1]
-    if data is None or budget is not None:
+    top, exact = top_of(anatomy, example, chip, drop_gates)
+    if exact is not None and (top.fits(budget) if budget else data is None):
         return exact
-    batches = calibration_batches(anatomy, _inputs(data), sets=2)
-    fit, held = batches[::2], batches[1::2]
+    if data is None:
+        cause = top.obstacle or f"The exact conversion costs {top.ratio:.2f} times the model, more than {budget:g}."
+        raise InputError(f"{cause} A narrowed network needs data=, a few hundred images.")
     answer = anatomy.model(example.clone())
-    if not (isinstance(answer, Tensor) and answer.ndim == 2 and can_tell(sum(map(len, held)), max_drop)):
-        return exact
-    answers = torch.cat([anatomy.model(x.to(example)) for x in held])
-    for size in ladder(ratio):
-        student = best_warm_start(anatomy, size, fit)[1]
-        if compare(answers, torch.cat([student(x.to(example)) for x in held]), None).cautious_drop <= max_drop:
-            return student
-    return exact
+    searches = budget is None and isinstance(answer, Tensor) and answer.ndim == 2
+    if exact is not None and budget is not None:
+        exact = None  # It can be many times the teacher's size.
+    batches = calibration_batches(anatomy, _inputs(data), sets=1 + searches)
+    source = with_stand_ins(anatomy, batches, stood_in_for(drop_gates))
+    fit, held, rungs = batches[::2], batches[1::2], feasible(source, top.rungs(UNTRAINED_RUNGS), chip)
+    if budget is not None or not (searches and can_tell(sum(map(len, held)), max_drop)):
+        return exact or warm_start(source, budget or top.rungs(())[0], chip, batches)[1]
+    answers, students = torch.cat([anatomy.model(x.to(example)) for x in held]), {}
+
+    def passes(size: float) -> bool:
+        students[size] = warm_start(source, size, chip, fit)[1]
+        logits = torch.cat([students[size](x.to(example)) for x in held])
+        return compare(answers, logits, None).cautious_drop <= max_drop
+
+    chosen = cheapest(rungs, passes)
+    return students[chosen] if chosen else exact or warm_start(source, top.rungs(())[0], chip, batches)[1]
 
 
 def _inputs(data: Iterable[Any]) -> Iterator[Tensor]:

@@ -67,11 +67,8 @@ def digits():
     return [(preprocessing.normalise(pixels).contiguous(), labels) for pixels, labels in parts]
 
 
-@pytest.fixture(scope="session")
-def trained(digits):
-    """A small ResNet that knows the digits. Tests must not change it."""
-    torch.manual_seed(0)
-    (x, y), model = digits[0], Small()
+def fitted_on(model, digits):
+    x, y = digits[0]
     optimiser = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-2, total_steps=400)
     for _ in range(400):
@@ -82,6 +79,13 @@ def trained(digits):
         schedule.step()
     model.zero_grad()
     return model.eval()
+
+
+@pytest.fixture(scope="session")
+def trained(digits):
+    """A small ResNet that knows the digits. Tests must not change it."""
+    torch.manual_seed(0)
+    return fitted_on(Small(), digits)
 
 
 @pytest.fixture(scope="session")

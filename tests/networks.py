@@ -61,6 +61,47 @@ def bottleneck(inputs, outputs, stride=1):
     )
 
 
+class Excited(nn.Module):
+    """Squeeze-and-excitation, as its authors wrote it."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.fc = nn.Sequential(nn.Linear(channels, 2), nn.ReLU(), nn.Linear(2, channels), nn.Sigmoid())
+
+    def forward(self, x):
+        images, channels, _, _ = x.size()
+        return x * self.fc(x.mean((2, 3))).view(images, channels, 1, 1).expand_as(x)
+
+
+def gated(inputs, outputs, stride=1):
+    block = basic(inputs, outputs, stride)
+    block.branch.append(Excited(outputs))
+    return block
+
+
+def inverted(inputs, outputs, stride=1, activation=nn.ReLU6, gate=False, expansion=4):
+    wide = expansion * inputs
+    layers = [conv_bn(inputs, wide, 1), activation(), conv_bn(wide, wide, 3, stride, wide), activation()]
+    branch = nn.Sequential(*layers, *[Excited(wide)] * gate, conv_bn(wide, outputs, 1))
+    return Block(branch, final_relu=False) if (inputs, stride) == (outputs, 1) else branch
+
+
+def group_normalised(inputs, outputs, stride=1):
+    block = basic(inputs, outputs, stride)
+    block.branch[0][1] = nn.GroupNorm(2, outputs)
+    return block
+
+
+class Paths(nn.Module):
+    def __init__(self, join, *paths):
+        super().__init__()
+        self.join, self.paths = join, nn.ModuleList(paths)
+
+    def forward(self, x):
+        outputs = [path(x) for path in self.paths]
+        return torch.cat(outputs, 1) if self.join == "cat" else sum(outputs[1:], outputs[0])
+
+
 class Small(nn.Module):
     def __init__(self, num_classes=10, block=basic, width=8, channels=3, depth=1):
         super().__init__()
@@ -162,3 +203,7 @@ class Homely(nn.Module):
 
     def forward(self, x):
         return self.fc(self.body(x).view(x.shape[0], -1))
+
+
+def gates(num_classes=10):
+    return Small(num_classes, gated)

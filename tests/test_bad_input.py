@@ -34,7 +34,7 @@ def test_teachers_that_cannot_be_used(cli, name, phrases):
     assert_refused(cli("distill", "--teacher", name), *phrases)
 
 
-@pytest.mark.parametrize(("name", "phrase"), [("Moody", "Cannot trace"), ("skip_free", "no additive skip")])
+@pytest.mark.parametrize(("name", "phrase"), [("Moody", "Cannot trace"), ("skip_free", "no skip")])
 def test_models_that_cannot_be_converted(cli, name, phrase):
     torch.save(networks.randomised(getattr(networks, name)()).state_dict(), "w.pt")
     assert_refused(cli("distill", "--teacher", f"{NETWORKS}:{name}", "--weights", "w.pt"), phrase)
@@ -120,4 +120,4 @@ def test_a_method_that_cannot_run(cli, teacher, words, phrase):
 def test_train_refuses_what_a_method_lacks(cli):
     words = ["train", "--data", "digits", "--model"]
     assert_refused(cli(*words, f"{NETWORKS}:Small", "--method", "kd"), "needs a teacher", "skipless distill")
-    assert_refused(cli(*words, f"{NETWORKS}:skip_free", "--method", "phase-out"), "no additive skip")
+    assert_refused(cli(*words, f"{NETWORKS}:skip_free", "--method", "phase-out"), "no skip")

@@ -1,27 +1,32 @@
+import copy
+
 import networks
 import pytest
 import timm
 import torch
 import torchvision
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from networks import Block, Padded, conv_bn, randomised
+from networks import Block, Excited, Padded, Paths, conv_bn, randomised
+from timm.layers import BlurPool2d, Conv2dSame, DropPath
 from torch import nn
 
 import skipless
 from skipless.graph.cost import graph_cost
+from skipless.graph.skips import forks
 from skipless.graph.trace import trace
 from skipless.methods.combining import named
 from skipless.methods.dressing import dress, recentre
 from skipless.nn.folding import folded_copy
+from skipless.nn.joints import Gate
 from skipless.nn.modes import relative_error
 from skipless.zoo.cifar import CifarResNet
 
 
 def assert_converts(model, shape):
     x = torch.randn(2, *shape) * 3
-    plain = skipless.convert(model, torch.zeros(1, *shape))
-    assert skipless.find_skips(plain, x) == []
+    plain = skipless.convert(model, torch.zeros(1, *shape), keep_gates=True)
+    assert not forks(trace(plain, x, leaves=(Gate,)))
     with torch.no_grad():
         assert relative_error(plain(x), model(x)) < 1e-4
     return plain
@@ -65,6 +70,103 @@ def test_generated_blocks_convert_exactly(case):
     assert_converts(*case)
 
 
+class Spelt(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Scaled(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.scale = nn.Parameter(torch.randn(shape))
+
+    def forward(self, x):
+        return self.scale * x
+
+
+ACTIVATIONS = [nn.ReLU, nn.ReLU6, lambda: nn.LeakyReLU(0.2), nn.SiLU, nn.GELU, nn.Hardswish, nn.PReLU]
+ACTIVATIONS += [lambda: Spelt(lambda x: x * x.sigmoid()), lambda: Spelt(lambda x: x * nn.functional.relu6(x + 3) / 6)]
+
+
+@st.composite
+def paths(draw, inputs, outputs, stride, depth):
+    """Layers of every kind, and blocks within them."""
+    layers, width, count = [], inputs, draw(st.integers(1, 3))
+    striding = draw(st.integers(0, count - 1))
+    for number in range(count):
+        step, wide = (
+            stride if number == striding else 1,
+            outputs if number == count - 1 else draw(st.integers(1, 4)) * 2,
+        )
+        groups = draw(st.sampled_from([count for count in (1, 2, width) if width % count == wide % count == 0]))
+        kernel, activation = draw(st.sampled_from([1, 3, 5])), draw(st.sampled_from(ACTIVATIONS))()
+        kind = draw(st.sampled_from(["conv", "conv", "same", "reflect", "blur", "pool", "max", "block"][: 7 + depth]))
+        conv = conv_bn(width, wide, kernel, step, groups, draw(st.sampled_from([1, 2])))
+        if kind == "same":
+            conv[0] = Conv2dSame(width, wide, kernel + 1, step, groups=groups)
+        elif kind == "reflect":
+            conv[0] = nn.Conv2d(width, wide, 3, step, 1, padding_mode="reflect")
+        elif kind == "block":
+            conv = draw(any_blocks(width, wide, step, depth - 1))
+        elif kind != "conv":
+            pools = {
+                "blur": BlurPool2d(wide, 3, step),
+                "pool": nn.AvgPool2d(3, step, 1),
+                "max": nn.MaxPool2d(3, step, 1),
+            }
+            conv = nn.Sequential(conv_bn(width, wide, kernel, 1, groups), pools[kind])
+        order = draw(st.sampled_from(["after", "before", "norm last", "none"]))
+        layers += {
+            "after": [conv, activation],
+            "before": [nn.BatchNorm2d(width), activation, conv],
+            "norm last": [conv, activation, nn.BatchNorm2d(wide)],
+            "none": [conv],
+        }[order]
+        extras = [nn.Identity(), nn.Identity(), Scaled(), Scaled(wide, 1, 1), DropPath(0.5), Excited(wide)]
+        layers.append(draw(st.sampled_from(extras)))
+        width = wide
+    return nn.Sequential(*layers)
+
+
+@st.composite
+def any_blocks(draw, inputs, outputs, stride, depth):
+    join = draw(st.sampled_from(["add", "cat"] if outputs > inputs else ["add"]))
+    kept = outputs if join == "add" else inputs
+    resampling = [nn.AvgPool2d(stride, ceil_mode=True), BlurPool2d(inputs, 3, stride), Padded(0, stride)]
+    mixing = [conv_bn(inputs, kept, 1), *([Padded(kept - inputs, 1)] if kept >= inputs else [])]
+    shortcut = nn.Sequential(draw(st.sampled_from(resampling)), draw(st.sampled_from(mixing)))
+    shortcut = nn.Identity() if (kept, stride) == (inputs, 1) and draw(st.booleans()) else shortcut
+    made = outputs if join == "add" else outputs - inputs
+    branches = [draw(paths(inputs, made, stride, depth)) for _ in range(draw(st.integers(1, 2)))]
+    branch = branches[0] if len(branches) == 1 else Paths("add", *branches)
+    return nn.Sequential(Paths(join, shortcut, branch), draw(st.sampled_from([nn.Identity, *ACTIVATIONS]))())
+
+
+@settings(max_examples=150)
+@given(st.data(), st.sampled_from([2, 4]), st.sampled_from([2, 4, 6]), st.integers(1, 2), st.integers(0, 1))
+def test_blocks_of_every_kind_convert_exactly(data, inputs, outputs, stride, depth):
+    torch.manual_seed(data.draw(st.integers(0, 999)))
+    before = data.draw(st.sampled_from([nn.Identity, nn.ReLU, nn.ReLU6]))()
+    model = randomised(nn.Sequential(before, data.draw(any_blocks(inputs, outputs, stride, depth))))
+    assert_converts(model, (inputs, data.draw(st.integers(5, 9)), data.draw(st.integers(5, 9))))
+
+
+def test_values_far_above_six_pass_relu6():
+    model, x = randomised(networks.inverted(4, 4)), 1e4 * torch.randn(2, 4, 6, 6)
+    assert relative_error(skipless.convert(model, torch.zeros(1, 4, 6, 6))(x), model(x)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "resnetv2_18", "ghostnet_050"])
+def test_the_shape_of_the_result_does_not_depend_on_the_weights(name):
+    models = timm.create_model(name).eval(), randomised(timm.create_model(name))
+    fresh, used = (skipless.convert(model, torch.zeros(1, 3, 32, 32), keep_gates=True) for model in models)
+    fresh.load_state_dict(used.state_dict())
+
+
 @given(blocks(), st.sampled_from(["kd", "dirac", "repvgg", "qarepvgg"]))
 def test_every_training_form_starts_and_folds_without_a_change(case, name):
     model, shape = case
@@ -100,10 +202,19 @@ def test_a_fading_block_starts_as_the_residual_one_and_folds_at_any_alpha(case, 
         lambda: timm.create_model("resnet26d", drop_path_rate=0.1),
         lambda: timm.create_model("resnet18", features_only=True, out_indices=(4,)),
         lambda: timm.create_model("resnetv2_18"),
+        lambda: timm.create_model("mobilenetv2_035", features_only=True),
+        lambda: timm.create_model("tf_efficientnet_lite0"),
+        lambda: timm.create_model("resnetblur18"),
+        lambda: timm.create_model("regnety_002"),
+        lambda: timm.create_model("dla46_c"),
+        lambda: timm.create_model("ese_vovnet19b_slim"),
+        lambda: torchvision.models.DenseNet(4, (2, 3), 8),
+        torchvision.models.shufflenet_v2_x0_5,
+        torchvision.models.mobilenet_v3_small,
     ],
 )
 def test_whole_networks_convert_exactly(build):
-    assert_converts(randomised(build()), (3, 32, 32))
+    assert_converts(randomised(build()), (3, 64, 64))
 
 
 def test_resnet50_costs_under_four_times_and_keeps_its_class():
@@ -125,10 +236,19 @@ def shared_weights():
     return nn.Sequential(block, block)
 
 
-def reflecting():
-    block = networks.basic(3, 3)
-    block.branch[0][0].padding_mode = "reflect"
-    return nn.Sequential(block)
+def tied_weights():
+    model = nn.Sequential(networks.basic(3, 3), networks.basic(3, 3))
+    model[1].branch[0][0].weight = model[0].branch[0][0].weight
+    return model
+
+
+def u_net():
+    inner = nn.Sequential(conv_bn(3, 3, stride=2), nn.ReLU(), nn.Upsample(scale_factor=2))
+    return nn.Sequential(Paths("cat", nn.Identity(), inner))
+
+
+def uneven_pool():
+    return nn.Sequential(Block(nn.Sequential(conv_bn(3, 3), nn.ReLU(), nn.AvgPool2d(3, 1, 1, count_include_pad=False))))
 
 
 def not_a_number():
@@ -140,14 +260,43 @@ def not_a_number():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (networks.skip_free, "no additive skip"),
-        (lambda: timm.create_model("seresnet18"), r"layer1\.0.*(gate|holds)"),
-        (lambda: timm.create_model("mobilenetv2_050"), r"blocks\.1\.1.*relu6"),
+        (networks.skip_free, "no skip"),
+        (networks.Moody, "control flow depends on the values"),
+        (lambda: networks.Small(block=networks.group_normalised), r"blocks\.0 has no exact.*GroupNorm.*needs data="),
+        (lambda: networks.Small(block=lambda *sizes: networks.inverted(*sizes, activation=nn.Mish)), "Mish"),
+        (lambda: timm.create_model("test_vit", img_size=32), r"blocks\.0.*transformer"),
+        (lambda: torchvision.models.VisionTransformer(32, 16, 1, 2, 8, 8), "transformer"),
+        (u_net, r"long skip across 0\.paths\.1\.2"),
         (shared_weights, "more than once"),
-        (reflecting, "padding"),
+        (tied_weights, r"0\.branch\.0\.0 and 1\.branch\.0\.0 share"),
+        (uneven_pool, "Cannot make 0 plain"),
         (not_a_number, r"NaN.*fc\.weight"),
     ],
 )
 def test_what_cannot_be_exact_is_refused_by_name(build, message):
+    model = randomised(build()).train()
+    before = copy.deepcopy(model)
     with pytest.raises(skipless.InputError, match=message):
-        skipless.convert(randomised(build()), torch.zeros(1, 3, 32, 32))
+        skipless.convert(model, torch.zeros(1, 3, 32, 32))
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0, equal_nan=True)
+    assert repr(model) == repr(before) and all(module.training for module in model.modules())
+
+
+def test_gates_that_stay_are_named_and_survive_saving(tmp_path):
+    model, x = randomised(networks.gates()), torch.randn(2, 3, 8, 8)
+    with pytest.warns(UserWarning, match=r"skip-free, 3 gates left \(blocks\.0\.branch\.3"):
+        result = skipless.convert(model, x)
+    skipless.save(result, tmp_path / "model.safetensors")
+    assert relative_error(skipless.load(tmp_path)(x), model(x)) < 1e-4
+
+
+def test_outputs_keep_their_structure():
+    class Features(networks.Small):
+        def forward(self, x):
+            early = self.blocks[0](self.stem(x))
+            return {"early": early, "late": (self.blocks[2](self.blocks[1](early)), early.mean())}
+
+    model, x = randomised(Features()), torch.randn(64, 3, 8, 8)
+    exact, narrowed = (skipless.convert(model, x, *more)(x) for more in ((), (x, 1.5)))
+    assert list(exact) == list(narrowed) == ["early", "late"] and isinstance(narrowed["late"], tuple)
+    assert relative_error(exact, model(x)) < 1e-4 and relative_error(narrowed, model(x)) < 0.5

@@ -36,7 +36,7 @@ def parameters(model):
 def test_our_layers_fold_into_one_convolution(geometry, dtype, form):
     like = conv_bn(4, *geometry)[0]
     layer = DiracConv2d(like) if form == "dirac" else Branches(like, form == "qarepvgg")
-    block = randomised(PlainBlock.of([layer], False, [nn.BatchNorm2d(geometry[0])])).to(DEVICE, dtype)
+    block = randomised(PlainBlock.of([layer], [], [nn.BatchNorm2d(geometry[0])])).to(DEVICE, dtype)
     (conv,), x = folded_copy(block), torch.randn(2, 4, 7, 6).to(DEVICE, dtype)
     assert type(conv) is nn.Conv2d and conv.weight.shape == like.weight.shape
     assert relative_error(conv(x), block(x)) < ROUNDING[dtype]
@@ -104,5 +104,5 @@ def test_a_network_without_skips_can_take_a_training_form(name):
     student = method.prepare(model, [x])
     assert parameters(student) > parameters(model) and relative_error(student(x), model(x)) < 1e-4
     assert graph_cost(trace(method.convert(student), x)) == graph_cost(trace(model, x))
-    with pytest.raises(skipless.InputError, match="no additive skip"):
+    with pytest.raises(skipless.InputError, match="no skip"):
         named("phase-out", {}).prepare(model, [x])

@@ -1,4 +1,4 @@
-"""Runs and checkpoints that skipless 0.1.0 wrote, of `networks.preactivated` on the digits."""
+"""Runs and checkpoints that skipless 0.1.0 and 0.2.0 wrote, of `networks.preactivated` on the digits."""
 
 import json
 import shutil
@@ -50,3 +50,15 @@ def test_a_run_exports_with_its_report_whole(cli, folder):
     assert (after["status"], after["training"], after["data"]) == ("ok", before["training"], before["data"])
     assert after["int8"]["against_float"]["teacher_accuracy"] == before["result"]["accuracy"]
     assert Path(folder, "report.html").exists() and after["result"]["macs"] == before["result"]["macs"]
+
+
+def test_format_2_loads_and_trains_on(cli):
+    second, x = SAMPLES.with_name("format-2"), torch.linspace(-1, 1, 192).view(1, 3, 8, 8)
+    for name in ("teacher", "phase-out"):
+        module, path = Module(skipless.load(SAMPLES / "train")), second / f"{name}.ckpt"
+        skipless.load_checkpoint(module, path)
+        torch.testing.assert_close(module.eval().network(x), skipless.load(path)(x), atol=1e-4, rtol=0)
+    shutil.copytree(second / "warm", "warm")
+    words = "--budget 1 --data digits --out warm --resume --epochs 2 --json"
+    report = cli("distill", "--teacher", SAMPLES / "train", *words.split()).json
+    assert report["training"]["epochs"] == pytest.approx(2) and report["result"]["accuracy"] > 80

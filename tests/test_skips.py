@@ -25,7 +25,7 @@ from skipless.zoo.cifar import CifarResNet
         ("cspdarknet53", 23, 0),
         ("tresnet_m", 18, 3),
         ("ghostnet_100", 11, 5),
-        ("torchvision:densenet121", 0, 0),
+        ("torchvision:densenet121", 0, 58),
     ],
 )
 def test_counts_in_published_models(name, identity, other):

@@ -1,21 +1,32 @@
+import copy
+import functools
+from dataclasses import replace
+
 import networks
 import pytest
 import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
-from networks import randomised
+from networks import Block, basic, randomised
 from torch import nn
 
 import skipless
 from skipless.graph.anatomy import dissect
 from skipless.graph.cost import graph_cost
+from skipless.graph.skips import forks
 from skipless.graph.trace import trace
-from skipless.methods.calibration import calibration_batches
-from skipless.methods.pixels import Pixels
-from skipless.methods.plan import blank_student, candidate_plans, make_plan
-from skipless.methods.regression import Regression
-from skipless.methods.warm_start import warm_start
+from skipless.methods.combining import named
+from skipless.narrowing.allocation import Chip, even_plan
+from skipless.narrowing.calibration import calibration_batches
+from skipless.narrowing.ladder import cheapest
+from skipless.narrowing.pixels import Pixels, as_matrix
+from skipless.narrowing.plan import as_stored, blank_student, from_stored, group_of
+from skipless.narrowing.regression import Regression, gram
+from skipless.narrowing.selection import shrinking, units_of
+from skipless.narrowing.sensitivity import error_metrics
+from skipless.narrowing.warm_start import fitted, warm_start
+from skipless.nn.joints import Gate, gates_in
 from skipless.scores import accuracy
 
 EXAMPLE = torch.zeros(1, 3, 8, 8)
@@ -26,15 +37,78 @@ def unexplained(student, teacher, x):
         return ((student(x) - teacher(x)).square().mean() / teacher(x).var(0).mean()).item()
 
 
-@given(
-    st.sampled_from([networks.basic, networks.bottleneck]), st.floats(0.4, 1.6), st.integers(1, 3), st.integers(1, 4)
-)
-def test_plans_stay_within_the_budget(block, budget, merge, depth):
-    anatomy = dissect(randomised(networks.Small(block=block, width=16, depth=depth)), EXAMPLE)
-    cost = graph_cost(trace(blank_student(anatomy, make_plan(anatomy, budget, merge)), EXAMPLE))
+def settled(model, x):
+    """With statistics that are not the data's, the signal would fade to less than the rounding."""
+    torch.optim.swa_utils.update_bn([x], randomised(model))
+    return model
+
+
+def cost_of(network):
+    return graph_cost(trace(network, EXAMPLE))
+
+
+def grouped(inputs, outputs, stride=1):
+    block = networks.bottleneck(inputs, outputs, stride)
+    block.branch[2] = networks.conv_bn(outputs // 4, outputs // 4, 3, stride, groups=outputs // 8)
+    return block
+
+
+def convnext(inputs, outputs, stride=1):
+    same = (inputs, stride) == (outputs, 1)
+    return torchvision.models.convnext.CNBlock(inputs, 0.5, 0) if same else networks.conv_bn(inputs, outputs, 3, stride)
+
+
+KINDS = {
+    "basic": networks.basic,
+    "bottleneck": networks.bottleneck,
+    "grouped": grouped,
+    "inverted": networks.inverted,
+    "hard-swish": functools.partial(networks.inverted, activation=nn.Hardswish),
+    "mish": functools.partial(networks.inverted, activation=nn.Mish),
+    "prelu": functools.partial(networks.inverted, activation=nn.PReLU),
+    "gated": networks.gated,
+    "gated inverted": functools.partial(networks.inverted, activation=nn.SiLU, gate=True),
+    "group norm": networks.group_normalised,
+    "convnext": convnext,
+    "one convolution": lambda *sizes: (
+        Block(networks.conv_bn(16, 16, groups=16)) if sizes == (16, 16) else basic(*sizes)
+    ),
+}
+
+
+@given(st.sampled_from(["basic", "bottleneck", "grouped", "inverted"]), st.floats(0.6, 1.4), st.integers(1, 4))
+def test_plans_stay_within_the_budget(kind, budget, depth):
+    anatomy = dissect(randomised(networks.Small(block=KINDS[kind], width=16, depth=depth)), EXAMPLE)
+    cost = cost_of(blank_student(anatomy, even_plan(anatomy, budget, Chip())))
     assert 0.6 * budget * anatomy.cost.macs < cost.macs <= budget * anatomy.cost.macs
     assert cost.parameters <= budget * anatomy.cost.parameters
     assert budget > 1 or cost.peak_activations <= anatomy.cost.peak_activations
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_block_is_narrowed_and_rebuilt(kind, digits):
+    (x, _), (unseen, _) = digits
+    teacher = settled(networks.Small(block=KINDS[kind], width=16, depth=2), x)
+    method = named("residual-distillation", {"budget": 1.3})
+    student = method.prepare(teacher, [x[:512]])
+    assert cost_of(method.convert(student)).macs <= 1.3 * cost_of(teacher).macs
+    limit = 0.55 if kind in ("bottleneck", "grouped", "gated") else 0.25  # Random blocks have no weak channels.
+    assert unexplained(student, teacher, unseen) < limit and not forks(trace(student, EXAMPLE, leaves=(Gate,)))
+    with method.watching(student):
+        student(x[:8])
+    assert method.loss().isfinite()
+    again = named("residual-distillation", {"budget": 1.3}).restore(teacher, EXAMPLE, method.layout())
+    again.load_state_dict(student.state_dict())
+    assert torch.equal(again(unseen), student(unseen))
+
+
+@pytest.mark.parametrize("kind", ["gated", "gated inverted"])
+def test_dropped_gates_leave_a_plain_network(kind, digits):
+    (x, _), (unseen, _) = digits
+    teacher = settled(networks.Small(block=KINDS[kind], width=16), x)
+    student = skipless.convert(teacher, EXAMPLE, x[:512], 1.3, drop_gates=True)
+    assert not gates_in(student) and not forks(trace(student, EXAMPLE))
+    assert unexplained(student, teacher, unseen) < 0.25
 
 
 def test_same_size_student_keeps_the_accuracy(trained, digits):
@@ -62,33 +136,71 @@ def test_wider_students_come_closer(build, digits):
     assert wide < min(narrow, 0.2)
 
 
-@pytest.mark.parametrize("block", [networks.basic, networks.bottleneck])
-def test_merged_blocks_are_fewer_and_follow_the_teacher(block, digits):
+@pytest.mark.parametrize(("block", "split"), [(networks.basic, False), (networks.bottleneck, True)])
+@torch.no_grad()
+def test_merged_deleted_and_thinly_joined_blocks_follow_the_teacher(block, split, digits):
     (x, _), (unseen, _) = digits
     teacher = randomised(networks.Small(block=block, width=16, depth=4))
+    teacher.blocks[2].branch[-1][1].weight.zero_()
+    teacher.blocks[2].branch[-1][1].bias.zero_()
     anatomy = dissect(teacher, EXAMPLE)
-    plan = make_plan(anatomy, 1.3, merge=2)
-    assert len(plan) == 4
-    assert unexplained(warm_start(anatomy, plan, calibration_batches(anatomy, [x])), teacher, unseen) < 0.3
+    first, second, _, *pair, last = anatomy.nodes
+    plan = [group_of(anatomy, paths, 32, split) for paths in ((second,), tuple(pair), (last,))]
+    plan = [group_of(anatomy, (first,), 20), *plan[:2], replace(plan[2], reads=28)]
+    batches = calibration_batches(anatomy, [x[:512]])
+    plan, student = fitted(anatomy, plan, batches, error_metrics(anatomy, batches))
+    assert len(plan[-1].inputs) == 28 and unexplained(student, teacher, unseen) < 0.3
+    blank_student(anatomy, from_stored(as_stored(plan), anatomy)).load_state_dict(student.state_dict())
+
+
+def test_blocks_of_unequal_expansion_merge(digits):
+    x = digits[0][0][:256]
+    blocks = (networks.inverted(8, 8, expansion=expansion) for expansion in (2, 3))
+    teacher = settled(nn.Sequential(networks.conv_bn(3, 8), *blocks), x)
+    anatomy = dissect(teacher, EXAMPLE)
+    batches, plan = calibration_batches(anatomy, [x]), [group_of(anatomy, ("1", "2"), 48)]
+    with torch.no_grad():
+        _, student = fitted(anatomy, plan, batches, error_metrics(anatomy, batches))
+    assert student[2].convs[1].groups == 48 and unexplained(student, teacher, x) < 0.25
+
+
+def test_a_block_that_does_nothing_gives_its_share_to_the_others(trained, digits):
+    teacher, idle = copy.deepcopy(trained), networks.basic(8, 8)
+    nn.init.zeros_(idle.branch[-1][1].weight)
+    teacher.blocks.insert(0, idle)
+    anatomy = dissect(teacher, EXAMPLE)
+    plan, _ = warm_start(anatomy, 1.0, Chip(), calibration_batches(anatomy, [digits[0][0]]))
+    assert len(plan) == 3 and ("blocks.0",) not in [group.paths for group in plan]
 
 
 @given(st.sampled_from([1, 3, 5]), st.integers(1, 2), st.integers(1, 2), st.integers(4, 7), st.integers(4, 7))
 def test_sampled_patches_are_what_the_convolution_reads(kernel, stride, dilation, height, width):
     conv, x = networks.conv_bn(3, 2, kernel, stride, dilation=dilation)[0], torch.randn(2, 3, height, width)
     pixels = Pixels([2], conv(x)[0, 0].numel(), 10)
-    torch.testing.assert_close(pixels.of([x], conv) @ conv.weight.flatten(1).T, pixels.of([conv(x)]))
+    torch.testing.assert_close(pixels.of_batch(0, x, conv) @ as_matrix(conv.weight), pixels.of_batch(0, conv(x)))
 
 
-def test_selection_keeps_the_channels_that_are_needed():
+def test_selection_keeps_the_channels_that_are_needed_and_knows_what_the_others_cost():
     torch.manual_seed(0)
     rows = torch.randn(4000, 6)
     rows[:, 5] = rows[:, 0] + 0.5 * torch.randn(4000)
-    regression = Regression(rows.clone(), rows[:, [0]] - 2 * rows[:, [3]] + 7, torch.zeros(1, 6, 1, 1))
-    kept = regression.best_channels(2, torch.eye(1))
-    regression.keep(kept)
-    kernel, bias = regression.kernel_and_bias(rectified=False)
-    assert kept.tolist() == [0, 3]
-    assert [*kernel.flatten().tolist(), bias.item()] == pytest.approx([1, -2, 7], abs=0.01)
+    regression = Regression(rows.clone())
+    weights, bias = regression.fit(rows[:, [0]] - 2 * rows[:, [3]] + 7)
+    assert [*weights.flatten().tolist(), bias.item()] == pytest.approx([1, 0, 0, -2, 0, 0, 7], abs=0.02)
+    *_, (two, lost), (one, more) = shrinking(regression.gram, weights, units_of(6, 1, 1, rows.device), 1)
+    assert (two.tolist(), one.tolist()) == ([0, 3], [3]) and (lost, more) == pytest.approx((0, 1), abs=0.05)
+
+
+def test_the_gram_matrix_is_whole():
+    rows = torch.randn(5000, 700).bfloat16()
+    torch.testing.assert_close(gram(rows), rows.float().T @ rows.float() / 5000)
+
+
+@given(st.integers(0, 8), st.integers(0, 9))
+def test_bisection_finds_the_cheapest_size_in_few_tries(count, first):
+    tried = []
+    found = cheapest(list(range(count)), lambda size: tried.append(size) or size >= first)
+    assert found == (first if first < count else None) and len(tried) <= 4
 
 
 def test_dead_channels_do_not_break_the_solve(digits):
@@ -102,7 +214,11 @@ def test_dead_channels_do_not_break_the_solve(digits):
     [
         ({"budget": 1}, "needs data"),
         ({"budget": 0.01, "data": torch.randn(50, 3, 8, 8)}, "one channel a layer"),
-        ({"budget": 1, "data": torch.ones(50, 3, 8, 8)}, "differ from each other"),
+        ({"budget": 1, "data": torch.ones(50, 3, 8, 8)}, "all alike"),
+        ({"budget": 1, "data": torch.randn(3, 3, 8, 8)}, "3 calibration images are too few"),
+        ({"budget": 1, "data": torch.randn(50, 3, 8, 8).log()}, "NaN"),
+        ({"max_sram": 0.1, "data": torch.randn(50, 3, 8, 8)}, r"stem.* needs 0\.7 KiB"),
+        ({"max_sram": 1.1}, "exact conversion needs 1.5 KiB.*needs data="),
     ],
 )
 def test_impossible_requests(trained, options, message):
@@ -117,8 +233,12 @@ def test_a_network_that_views_its_feature_maps_is_narrowed(digits):
     assert type(student) is networks.Homely and unexplained(student, teacher, unseen) < 0.2
 
 
-def test_widths_go_down_to_a_targets_step_only_where_little_is_lost():
+def test_widths_follow_a_targets_step():
     anatomy = dissect(torchvision.models.resnet50(), torch.zeros(1, 3, 224, 224))
-    free, aligned = ({group.width for group in candidate_plans(anatomy, 1.0, step)[0]} for step in (1, 32))
-    assert min(free) == 72 and aligned == {64, 128, 256, 512}
-    assert min(group.width for group in candidate_plans(anatomy, 1.0, 48)[0]) == 72
+    student = blank_student(anatomy, even_plan(anatomy, 1.0, Chip(8, 32)))
+    assert {conv.out_channels % 32 for conv in student.modules() if isinstance(conv, nn.Conv2d)} == {0}
+
+
+def test_max_sram_caps_every_layer(trained, digits):
+    free, capped = (skipless.convert(trained, EXAMPLE, digits[0][0], 1.7, max_sram=cap) for cap in (None, 1.1))
+    assert cost_of(capped).peak_activations <= 1.1 * 1024 < cost_of(free).peak_activations

@@ -19,11 +19,14 @@ _FAMILIES = (
     "activation",
     "batchnorm",
     "conv",
+    "channelshuffle",
     "dropout",
+    "instancenorm",
     "flatten",
     "linear",
     "normalization",
     "padding",
+    "pixelshuffle",
     "pooling",
     "upsampling",
 )
@@ -33,15 +36,15 @@ LAYERS = {
     if inspect.isclass(kind) and kind.__module__.removeprefix("torch.nn.modules.") in _FAMILIES
 }
 _TENSOR_OPERATIONS = (
-    "add amax chunk clamp clone div flatten log_softmax max mean mul neg permute relu relu_ reshape rsqrt sigmoid "
-    "softmax split sqrt squeeze sub sum tanh transpose unsqueeze"
+    "add addcmul amax chunk clamp clone div flatten log_softmax max mean minimum mul narrow neg norm permute relu "
+    "relu_ reshape rsqrt sigmoid softmax split sqrt squeeze sub sum tanh transpose unsqueeze"
 )
 _FUNCTIONAL = (
-    "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d batch_norm conv2d dropout dropout2d elu gelu group_norm "
+    "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d batch_norm conv1d conv2d dropout dropout2d elu gelu group_norm "
     "hardsigmoid hardswish hardtanh interpolate layer_norm leaky_relu linear log_softmax max_pool2d mish normalize pad "
     "relu relu6 silu softmax"
 )
-METHODS = set(f"{_TENSOR_OPERATIONS} add_ contiguous dim div_ expand float mul_ size sub_ view".split())
+METHODS = set(f"{_TENSOR_OPERATIONS} add_ contiguous dim div_ expand expand_as float mul_ size sub_ view".split())
 FUNCTIONS = {
     f"{prefix}.{name}": getattr(home, name)
     for prefix, home, names in (

@@ -8,7 +8,7 @@ import torch
 from skipless.errors import InputError, gist
 from skipless.files import atomic
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def write_progress(path: Path, state: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from skipless.errors import InputError
 
-CALLBACK_VERSION = 2
+CALLBACK_VERSION = 3
 
 
 def read_stored(checkpoint: Any) -> dict[str, Any] | None:

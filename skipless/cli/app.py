@@ -41,31 +41,68 @@ class Layout(StrEnum):
 @app.command()
 def inspect(
     model: Annotated[str, Argument(help=shared.MODEL_HELP)],
-    data: Annotated[str | None, Option(help="Images that give the input size, for a model that states none.")] = None,
+    data: Annotated[str | None, Option(help="Images, to score the model without each block and each skip.")] = None,
+    only_these_classes: shared.OnlyTheseClasses = False,
     weights: shared.Weights = None,
     num_classes: shared.NumClasses = None,
     input_size: shared.InputSize = None,
+    mean: shared.Mean = None,
+    std: shared.Mean = None,
     as_json: shared.Json = False,
 ) -> None:
-    """List a model's skips, each with its kind and the bytes that it holds alive."""
-    options = shared.model_options(model, weights, num_classes, input_size)
+    """Show the plan: each skip, how it would go and at what cost, and what cannot go."""
+    options = shared.model_options(model, weights, num_classes, input_size, mean, std)
     from skipless.training.inspection import inspect_model
 
-    _finish(inspect_model(options, data), as_json, views.show_inspection)
+    _finish(inspect_model(options, data, only_these_classes), as_json, views.show_inspection)
+
+
+@app.command()
+def convert(
+    model: Annotated[str, Argument(help=shared.MODEL_HELP)],
+    data: shared.Data = None,
+    budget: shared.Budget = None,
+    max_drop: shared.MaxDrop = 1.0,
+    max_sram: shared.MaxSram = None,
+    drop_gates: shared.DropGates = False,
+    keep_gates: shared.KeepGates = False,
+    only_these_classes: shared.OnlyTheseClasses = False,
+    ignore_labels: shared.IgnoreLabels = False,
+    int8: shared.Int8 = False,
+    target: shared.Target = None,
+    opset: shared.Opset = None,
+    out: shared.Out = None,
+    weights: shared.Weights = None,
+    num_classes: shared.NumClasses = None,
+    input_size: shared.InputSize = None,
+    mean: shared.Mean = None,
+    std: shared.Mean = None,
+    flip: shared.Flip = True,
+    seed: shared.Seed = 0,
+    as_json: shared.Json = False,
+) -> None:
+    """Make a trained residual network plain with no training: narrowed on --data, or else exact and bigger."""
+    wishes = shared.limits(budget, max_drop, max_sram, drop_gates, keep_gates)
+    wishes |= shared.class_options(data, only_these_classes=only_these_classes, ignore_labels=ignore_labels)
+    teacher = shared.model_options(model, weights, num_classes, input_size, mean, std)
+    from skipless.training import distill as job
+    from skipless.training.options import DistillOptions
+    from skipless.training.shipping import Shipping
+
+    run = (teacher, data, out, shared.allowance(None, 0), False, seed, flip, (DEFAULT_METHOD,))
+    options = DistillOptions(*run, Shipping.of(int8, target, opset), command="convert", **wishes)
+    _finish(job.distill(options), as_json, views.show_run)
 
 
 @app.command()
 def distill(
     teacher: Annotated[str, Option(help=shared.MODEL_HELP)],
     data: shared.Data = None,
-    budget: Annotated[
-        float | None,
-        Option(
-            help="At most this multiple of the teacher's MACs and parameters.",
-            show_default="the least within --max-drop",
-        ),
-    ] = None,
-    max_drop: Annotated[float, Option(help="The loss of accuracy that is allowed, in points.")] = 1.0,
+    budget: shared.Budget = None,
+    max_drop: shared.MaxDrop = 1.0,
+    max_sram: shared.MaxSram = None,
+    drop_gates: shared.DropGates = False,
+    keep_gates: shared.KeepGates = False,
     time: shared.Time = None,
     epochs: shared.Epochs = None,
     method: Annotated[
@@ -74,8 +111,8 @@ def distill(
     ] = None,
     init: Annotated[Init, Option(help="The weights to start from; dirac is the published recipe.")] = Init.teacher,
     finetune: Annotated[bool, Option("--finetune", help="First fit the teacher to the data's classes.")] = False,
-    only_these_classes: Annotated[bool, Option("--only-these-classes", help="Keep just the data's classes.")] = False,
-    ignore_labels: Annotated[bool, Option("--ignore-labels", help="Treat the images as unlabelled.")] = False,
+    only_these_classes: shared.OnlyTheseClasses = False,
+    ignore_labels: shared.IgnoreLabels = False,
     int8: shared.Int8 = False,
     target: shared.Target = None,
     opset: shared.Opset = None,
@@ -91,44 +128,28 @@ def distill(
     as_json: shared.Json = False,
 ) -> None:
     """Turn a trained residual network into a plain one. Without --data the result is exact, and bigger."""
-    class_options = finetune + only_these_classes + ignore_labels
-    if class_options > 1:
-        raise InputError("--finetune, --only-these-classes and --ignore-labels exclude each other. Give one of them.")
+    wishes = shared.limits(budget, max_drop, max_sram, drop_gates, keep_gates)
+    wishes |= shared.class_options(
+        data, finetune=finetune, only_these_classes=only_these_classes, ignore_labels=ignore_labels
+    )
     methods = shared.methods(method)
     training = f"--init {init}" if init is not Init.teacher else set(methods) - {DEFAULT_METHOD} and "That --method"
-    if data is None and (class_options or training):
-        raise InputError(f"{training or 'That option about classes'} needs images. Add --data DIR.")
+    if data is None and training:
+        raise InputError(f"{training} needs images. Add --data DIR.")
     if init is Init.dirac and PUBLISHED_METHOD not in methods:
         methods += (PUBLISHED_METHOD,)
     if init is Init.dirac and budget is not None and budget < 1:
         raise InputError(
             "--init dirac keeps the teacher's layers, so it cannot go below --budget 1. Use --init teacher."
         )
-    limits = (
-        None if budget is None else shared.checked("--budget", budget),
-        shared.checked("--max-drop", max_drop, zero=True),
-    )
     allowance = shared.allowance(time, epochs)
     model = shared.model_options(teacher, weights, num_classes, input_size, mean, std)
     from skipless.training import distill as job
     from skipless.training.options import DistillOptions
     from skipless.training.shipping import Shipping
 
-    classes, shipping = (finetune, only_these_classes, ignore_labels), Shipping.of(int8, target, opset)
-    options = DistillOptions(
-        model,
-        data,
-        out,
-        allowance,
-        resume,
-        seed,
-        flip,
-        methods or (DEFAULT_METHOD,),
-        shipping,
-        *limits,
-        init.value,
-        *classes,
-    )
+    run = (model, data, out, allowance, resume, seed, flip, methods or (DEFAULT_METHOD,))
+    options = DistillOptions(*run, Shipping.of(int8, target, opset), init=init.value, **wishes)
     _finish(job.distill(options), as_json, views.show_run)
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -36,6 +36,18 @@ Target = Annotated[
     str | None, Option(help="ethos-u55-128, ethos-u65-256, ethos-u85-256, rknn, generic or a YAML file.")
 ]
 Opset = Annotated[int | None, Option(help="The ONNX opset, 11 to 20.", show_default="13")]
+Budget = Annotated[
+    float | None,
+    Option(
+        help="At most this multiple of the teacher's MACs and parameters.", show_default="the least within --max-drop"
+    ),
+]
+MaxDrop = Annotated[float, Option(help="The loss of accuracy that is allowed, in points.")]
+MaxSram = Annotated[float | None, Option(help="The most KiB that any layer's input and output take in INT8.")]
+DropGates = Annotated[bool, Option("--drop-gates", help="Replace gates (squeeze-and-excitation) by their means.")]
+KeepGates = Annotated[bool, Option("--keep-gates", help="Accept a skip-free result that still has gates.")]
+OnlyTheseClasses = Annotated[bool, Option("--only-these-classes", help="Keep just the data's classes.")]
+IgnoreLabels = Annotated[bool, Option("--ignore-labels", help="Treat the images as unlabelled.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of the summary.")]
 
 
@@ -55,6 +67,29 @@ def checked(option: str, value: float, zero: bool = False) -> float:
     if not (0 < value < math.inf or (zero and value == 0)):
         raise InputError(f"{option} {value:g} is out of range. Give a number {'of 0 or more' if zero else 'above 0'}.")
     return value
+
+
+def limits(
+    budget: float | None, max_drop: float, max_sram: float | None, drop_gates: bool, keep_gates: bool
+) -> dict[str, Any]:
+    if drop_gates and keep_gates:
+        raise InputError("--drop-gates and --keep-gates exclude each other. Give one of them.")
+    return {
+        "budget": None if budget is None else checked("--budget", budget),
+        "max_drop": checked("--max-drop", max_drop, zero=True),
+        "max_sram": None if max_sram is None else checked("--max-sram", max_sram),
+        "drop_gates": drop_gates,
+        "keep_gates": keep_gates,
+    }
+
+
+def class_options(data: str | None, **flags: bool) -> dict[str, Any]:
+    given = [f"--{name.replace('_', '-')}" for name, value in flags.items() if value]
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(given)} exclude each other. Give one of them.")
+    if given and data is None:
+        raise InputError(f"{given[0]} needs images. Add --data DIR.")
+    return flags
 
 
 def model_options(

@@ -7,6 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+BYTES = ("bytes_float32", "bytes_int8")
+
 _console = Console(markup=False, highlight=False, emoji=False)
 
 
@@ -24,22 +26,36 @@ def show_inspection(facts: dict[str, Any]) -> None:
     skips = facts["skips"]
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(skip["kind"] for skip in skips).items())
     _line(f"{facts['model']} at {_shape(facts['input'])} has {len(skips)} skips{f': {kinds}' if kinds else ''}.")
-    if skips:
-        table = _table(["Block", "Kind", "Holds alive", "Bytes (float32)", "Bytes (INT8)"], right=range(2, 5))
-        for skip in skips:
-            table.add_row(
-                skip["block"],
-                skip["kind"],
-                _shape(skip["shape"]),
-                f"{skip['bytes_float32']:,}",
-                f"{skip['bytes_int8']:,}",
-            )
-        _console.print(table)
+    blocks, lesions = facts["blocks"], facts.get("lesions")
+    held = [["Block", "Kind", "Holds alive", "Bytes (float32)", "Bytes (INT8)"]]
+    held += [
+        [skip["block"], skip["kind"], _shape(skip["shape"]), *(f"{skip[key]:,}" for key in BYTES)] for skip in skips
+    ]
+    plan = [["Block", "How it goes", "Exact MACs", *(["Deleted", "Skip cut"] if lesions else [])]]
+    for block in blocks:
+        scores = [lesions["blocks"].get(block["path"], {}).get(name) for name in ("deleted", "cut")] if lesions else []
+        macs = "" if block["exact_macs"] is None else f"{block['exact_macs'] / 1e6:,.1f} M"
+        plan.append([block["path"], block["how"], macs, *("" if each is None else f"{each:.1f}%" for each in scores)])
+    for rows in (held, plan):
+        if rows[1:]:
+            _figures(rows, range(2, len(rows[0])))
+    if lesions:
+        _line(
+            f"Deleted and Skip cut are the {lesions['measure']} over {lesions['classes']} classes on "
+            f"{lesions['images']:,} {lesions['scored_on']}; the whole network has {lesions['whole']:.1f}%."
+        )
     _line(
         f"{facts['macs'] / 1e6:,.1f} M MACs, {facts['parameters']:,} parameters, "
         f"{_kib(facts['peak_activation_bytes'])} of activations at the peak in INT8 (all analytic)."
     )
-    _line(facts["obstacle"] or f"The exact plain network takes {facts['exact_macs'] / facts['macs']:.2f}× the MACs.")
+    if skips and not blocks and not facts["obstacle"]:
+        _line("Its branches fold into one convolution each.")
+    kind = "skip-free" if facts["gates"] else "plain"
+    _line(facts["obstacle"] or f"The exact {kind} network takes {facts['exact_macs'] / facts['macs']:.2f}× the MACs.")
+    if gates := facts["gates"]:
+        _line(f"{len(gates)} gates stay unless --drop-gates replaces them by their means: {', '.join(gates)}.")
+    for note in facts.get("notes", ()):
+        _line(note)
 
 
 def show_standings(standings: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skipless.data.images import SMALL
+from skipless.data.preprocessing import SMALL
 
 SMALLEST_CROP = 0.6  # As a share of the area.
 

@@ -16,7 +16,6 @@ from skipless.errors import InputError, some
 
 CACHE_BYTES = 2 * 1024**3
 FEWEST_IMAGES = 20  # To train or to score a teacher on.
-SMALL = 64  # Pictures up to this size get CIFAR's recipes, larger ones ImageNet's.
 
 Batch = tuple[Tensor, Tensor | None]
 
@@ -41,7 +40,7 @@ class Images:
 
     @property
     def small(self) -> bool:
-        return max(self.preprocessing.size) <= SMALL
+        return self.preprocessing.small
 
     def part(self, positions: Tensor | slice) -> "Images":
         part = copy.copy(self)
@@ -98,19 +97,25 @@ class Splits:
 
 
 def split(
-    source: Source, preprocessing: Preprocessing, classes: ClassMap | None, choose_share: float, most: int
+    source: Source,
+    preprocessing: Preprocessing,
+    classes: ClassMap | None,
+    choose_share: float,
+    most: int,
+    most_to_fit: int | None = None,
 ) -> Splits:
     """The division depends on the files alone, so that runs with different seeds are quoted on the same images."""
     quote = Images(source.validation, preprocessing, classes)
-    train = Images(source.train, preprocessing, classes)
+    unseen = 0 if source.validation else max(1, min(10_000, len(source.train) // 5))
+    held = min(most, int((len(source.train) - unseen) * choose_share))
+    order = torch.randperm(len(source.train), generator=torch.Generator().manual_seed(0))
+    order = order if most_to_fit is None else order[: unseen + held + most_to_fit]
+    train = Images([source.train[at] for at in order.tolist()], preprocessing, classes)
     if not len(train) or (source.validation and not len(quote)):
         broken = sorted(quote.unreadable if len(train) else train.unreadable)
         raise InputError(
             f"None of these images in {source.name} can be read: {some(broken)}. Check that they are whole."
         )
-    train = train.part(torch.randperm(len(train), generator=torch.Generator().manual_seed(0)))
     if not source.validation:
-        held = max(1, min(10_000, len(train) // 5))
-        quote, train = train.part(slice(held)), train.part(slice(held, None))
-    held = min(most, int(len(train) * choose_share))
+        quote, train = train.part(slice(unseen)), train.part(slice(unseen, None))
     return Splits(train.part(slice(held, None)), train.part(slice(held)), quote, not source.validation)

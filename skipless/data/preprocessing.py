@@ -12,6 +12,7 @@ from torchvision.transforms import functional as T
 
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 MOST_ELONGATED = 200
+SMALL = 64  # Pictures up to this size get CIFAR's recipes, larger ones ImageNet's.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Preprocessing:
     @property
     def shape(self) -> tuple[int, int, int]:
         return len(self.mean), *self.size
+
+    @property
+    def small(self) -> bool:
+        return max(self.size) <= SMALL
 
     def example(self) -> Tensor:
         return torch.zeros(1, *self.shape)

@@ -16,7 +16,7 @@ _RECODING = {"Cast", "DequantizeLinear", "Dropout", "Identity", "QuantizeLinear"
 _SHAPING = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 _ELEMENTWISE = {
     *("Add", "BatchNormalization", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu"),
-    *("Mish", "Mul", "Pow", "PRelu", "Relu", "Sigmoid", "Softplus", "Sub", "Tanh"),
+    *("Min", "Mish", "Mul", "Pow", "PRelu", "Relu", "Sigmoid", "Softplus", "Sub", "Tanh"),
 }
 
 

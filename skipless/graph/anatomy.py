@@ -1,7 +1,7 @@
 """A teacher taken apart: every skip in a ResidualBlock of its own, the rest as it was."""
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,13 +11,15 @@ from torch import Tensor, fx, nn
 
 from skipless.errors import InputError, some
 from skipless.graph.cost import Cost, graph_cost
-from skipless.graph.operators import operator_name
+from skipless.graph.gates import with_products_as_layers
 from skipless.graph.parallel import fold_branches, has_parallel_branches
-from skipless.graph.reading import block_end, read_block, unsupported
-from skipless.graph.skips import Skip, owners, skips_in
-from skipless.graph.trace import computed, drop_unread, inputs_of_outermost, layer, readers, sources, trace
+from skipless.graph.regions import blocks_in, read_block, regions_in
+from skipless.graph.rewriting import inputs_of_outermost, rewritten
+from skipless.graph.skips import forks
+from skipless.graph.trace import computed, layer, owners, sources, trace
 from skipless.nn.blocks import ResidualBlock
 from skipless.nn.folding import Foldable, folded_copy
+from skipless.nn.joints import Scaler, gates_in
 from skipless.nn.modes import EXACT, noise_like, relative_error
 
 
@@ -27,10 +29,24 @@ class Anatomy:
     graph: fx.GraphModule  # Of `model`, with each block as one node.
     nodes: dict[str, fx.Node]  # The blocks by module path, in order.
     cost: Cost  # Of the teacher as it was given.
+    original: "Anatomy | None" = None  # If constants stand in for scalers here, the network that still has them.
+    replaced: tuple[type[Scaler], ...] = ()  # The kinds of those scalers.
+
+    @property
+    def truth(self) -> "Anatomy":
+        return self.original or self
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
 
     @property
     def dtype(self) -> torch.dtype:
         return next(self.model.parameters()).dtype
+
+    @property
+    def gates(self) -> list[str]:
+        return gates_in(self.model)
 
     def block(self, path: str) -> ResidualBlock:
         block = self.model.get_submodule(path)
@@ -54,8 +70,7 @@ class Anatomy:
 
 def no_skips(name: str) -> InputError:
     return InputError(
-        f"{name} has no additive skip connections, so there is nothing to remove. Give a residual network, such as "
-        "resnet18."
+        f"{name} has no skip connections, so there is nothing to remove. Give a residual network, such as resnet18."
     )
 
 
@@ -69,76 +84,55 @@ def dissect(teacher: nn.Module, example: Tensor, may_be_plain: bool = False) -> 
     device, probe = example.device, noise_like(example[:1].to("cpu", dtype))
     model = folded_copy(teacher).to("cpu", dtype)
     original = trace(model, probe)
-    if not (skips_in(original) or may_be_plain or any(isinstance(part, Foldable) for part in teacher.modules())):
-        raise no_skips(type(teacher).__name__)
     calls = Counter(layer(node) for node in computed(original) if isinstance(layer(node), nn.Conv2d))
     if shared := [name for name, module in model.named_modules() if calls[module] > 1]:
         raise InputError(f"{some(shared)} runs more than once in a pass. Give each use a layer of its own.")
-    expected, cost = model(probe.clone()), graph_cost(original)
+    _check_untied(model)
+    expected, cost, leaves = model(probe.clone()), graph_cost(original), (Scaler,)
+    if forks(original):
+        original = trace(model := with_products_as_layers(model, original, probe), probe, leaves)
+    if not (forks(original) or may_be_plain or any(isinstance(part, Foldable) for part in teacher.modules())):
+        raise no_skips(type(teacher).__name__)
     if has_parallel_branches(original):
-        model = fold_branches(model, original, probe)
-        original = trace(model, probe)
+        original = trace(model := fold_branches(model, original, probe), probe, leaves)
     model = _isolate_blocks(model, original, probe).eval().requires_grad_(False)
     if relative_error(model(probe.clone()), expected) > EXACT:
         raise InputError(
             f"The traced {type(teacher).__name__} does not compute what the model does. Remove randomness, state and "
             "in-place changes of shared tensors from its forward in eval mode."
         )
-    graph = trace(model.to(device), probe.to(device), leaves=(ResidualBlock,))
+    return anatomy_of(model.to(device), probe.to(device), cost)
+
+
+def anatomy_of(model: nn.Module, example: Tensor, cost: Cost) -> Anatomy:
+    graph = trace(model, example, leaves=(ResidualBlock,))
     nodes = {str(node.target): node for node in computed(graph) if isinstance(layer(node), ResidualBlock)}
-    _check_chain(graph, list(nodes.values()))
-    return Anatomy(model, graph, nodes, cost)
-
-
-def _isolate_blocks(model: nn.Module, graph: fx.GraphModule, example: Tensor) -> nn.Module:
-    """Replace each module that is just a block; rewrite the graph of one that holds more."""
-    skips = skips_in(graph)
-    paths = [next(reversed(owners(skip.join)), "") for skip in skips]
-    if "" in paths:
-        return _rewrite(graph, skips, example)
-    mixed = {path for path, skip in zip(paths, skips, strict=True) if not _is_whole_module(graph, skip, path)}
-    outermost = inputs_of_outermost(model, mixed, example)
-    if outermost is None:
-        return _rewrite(graph, skips, example)
-    for path, skip in zip(paths, skips, strict=True):
-        if not any(f"{path}.".startswith(f"{other}.") for other in outermost):
-            model.set_submodule(path, read_block(graph, skip, example))
-    for path, x in outermost.items():
-        inner = trace(model.get_submodule(path), x)
-        first = next(node for node in computed(graph) if path in owners(node))
-        next(computed(inner)).meta["fed_by"] = sources(first)[0]
-        model.set_submodule(path, _rewrite(inner, skips_in(inner), example))
-    return model
-
-
-def _is_whole_module(graph: fx.GraphModule, skip: Skip, path: str) -> bool:
-    inside = {node for node in computed(graph) if path in owners(node)}
-    region = {*skip.branch, *skip.shortcut, skip.join, block_end(skip)}
-    return inside == region
-
-
-def _rewrite(graph: fx.GraphModule, skips: list[Skip], like: Tensor) -> fx.GraphModule:
-    blocks = [read_block(graph, skip, like) for skip in skips]
-    ends = [block_end(skip) for skip in skips]
-    for number, (skip, block, end) in reversed(list(enumerate(zip(skips, blocks, ends, strict=True)))):
-        if any(len(readers(node)) > 1 for node in skip.shortcut[-1:]):
-            raise unsupported(skip, "its shortcut is read elsewhere too")
-        graph.add_submodule(f"skipless_block{number}", block)
-        with graph.graph.inserting_after(end):
-            end.replace_all_uses_with(graph.graph.call_module(f"skipless_block{number}", (skip.fork,)))
-    return drop_unread(graph)
-
-
-def _check_chain(graph: fx.GraphModule, blocks: list[fx.Node]) -> None:
-    for node in computed(graph):
-        if len(sources(node)) > 1:
-            raise InputError(
-                f"{node.name} ({operator_name(node)}) joins two computed tensors but is no residual add, so the "
-                "network would not be plain without its skips. Give the part that has only residual blocks."
-            )
-    for earlier, later in pairwise(blocks):
+    for earlier, later in pairwise(nodes.values()):
         node = later
         while node is not earlier and sources(node):
             node = sources(node)[0]
         if node is not earlier:
             raise InputError(f"{earlier.target} and {later.target} lie on parallel paths. Convert each path alone.")
+    return Anatomy(model, graph, nodes, cost)
+
+
+def _check_untied(model: nn.Module) -> None:
+    owner: dict[Tensor, str] = {}
+    for name, conv in model.named_modules():
+        if isinstance(conv, nn.Conv2d) and owner.setdefault(conv.weight, name) != name:
+            raise InputError(f"{owner[conv.weight]} and {name} share their weights. Give each a copy of its own.")
+
+
+def _isolate_blocks(model: nn.Module, graph: fx.GraphModule, example: Tensor) -> nn.Module:
+    """Replace each module that is just a block; rewrite the graph of one that holds more."""
+    regions, inside = regions_in(graph), defaultdict(set)
+    for node in computed(graph):
+        for path in owners(node):
+            inside[path].add(node)
+    mixed = {region.owner for region in regions if inside[region.owner] != {*region.nodes, region.end}}
+    if inputs_of_outermost(model, {region.owner for region in regions}, example) is None:
+        mixed = {""}
+    for region in regions if "" not in mixed else ():
+        if not any(f"{region.owner}.".startswith(f"{other}.") for other in mixed):
+            model.set_submodule(region.owner, read_block(graph, region, example))
+    return rewritten(model, graph, mixed, lambda part: blocks_in(part, example), "skipless_block", example)

@@ -54,10 +54,22 @@ def graph_cost(graph: fx.GraphModule) -> Cost:
     return total_cost([_step(node) for node in computed(graph)], graph.graph.output_node().all_input_nodes)
 
 
+def macs_of(nodes: Sequence[fx.Node]) -> int:
+    return sum(_step(node).macs for node in nodes)
+
+
+def live_values(graph: fx.GraphModule) -> list[tuple[str, int]]:
+    """Each operator's name, with the values that are alive while it runs."""
+    nodes = list(computed(graph))
+    alive = liveness([_step(node) for node in nodes], graph.graph.output_node().all_input_nodes)
+    names = [str(node.target) if layer(node) is not None else node.name for node in nodes]
+    return [(name, live) for name, (live, _) in zip(names, alive, strict=True)]
+
+
 def _step(node: fx.Node) -> Step:
     size = math.prod((node.meta["shape"] or ())[1:])
     module, weight = layer(node), None
-    if isinstance(module, nn.Conv2d | nn.Linear):
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear):
         weight = module.weight.shape
     elif is_a(node, CONV | {"linear"}) and len(node.all_input_nodes) > 1:
         weight = node.all_input_nodes[1].meta["shape"]

@@ -2,18 +2,33 @@
 
 from torch import fx
 
-from skipless.graph.trace import layer, sources
+from skipless.graph.trace import full_path, layer, owners, sources
 
-ADD = {"add", "iadd"}
+ADD, SUBTRACT, MULTIPLY = {"add", "iadd"}, {"sub", "isub"}, {"mul", "imul"}
+CONCATENATE = {"cat", "concat", "concatenate"}
 RELU = {"relu"}
 CONV = {"conv2d"}
 AVERAGE = {"avgpool2d", "adaptiveavgpool2d", "avgpool2dsame"}
 POOL = AVERAGE | {"maxpool2d", "adaptivemaxpool2d"}
 VIEW = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
 ACTIVATION = RELU | {"relu6", "leakyrelu", "prelu", "elu", "silu", "gelu", "mish", "hardswish", "hardtanh", "sigmoid"}
-_PER_CHANNEL = {"batchnorm", "batchnorm2d", "syncbatchnorm", "mul", "truediv", "div", "add", "sub", "clone"}
-_REARRANGING = {"getitem", "pad", "padsame", "zeropad2d", "constantpad2d", "constantpad3d", "cat", "concat"}
+ACTIVATION |= {"tanh", "clamp", "clampmin", "hardsigmoid"}
+ELEMENTWISE = ACTIVATION | ADD | MULTIPLY | {"softplus", "erf", "pow"}
+NORMALISING = {"layernorm", "groupnorm", "instancenorm", "instancenorm2d", "rmsnorm", "localresponsenorm"}
+ATTENTION = {"scaleddotproductattention", "multiheadattention", "matmul", "bmm", "einsum"}
+UPSAMPLING = {
+    "interpolate",
+    "upsample",
+    "upsamplingnearest2d",
+    "upsamplingbilinear2d",
+    "convtranspose2d",
+    "pixelshuffle",
+}
+SCALING = MULTIPLY | {"truediv", "div", "neg", "clone"}
+_PER_CHANNEL = SCALING | ADD | SUBTRACT | {"batchnorm", "batchnorm2d", "syncbatchnorm", "addcmul"}
+_PADDING = {"pad", "padsame", "zeropad2d", "constantpad2d", "constantpad3d", "reflectionpad2d", "replicationpad2d"}
 _ZEROS = {"zeroslike", "newzeros"}
+MOVING = VIEW | _PADDING | _ZEROS | {"getitem", "permute", "transpose", "chunk", "split", "narrow", "channelshuffle"}
 
 
 def operator_name(node: fx.Node) -> str:
@@ -22,17 +37,28 @@ def operator_name(node: fx.Node) -> str:
     return name.replace("_", "").lower()
 
 
+def label(node: fx.Node) -> str:
+    """Where the node is in the user's model, and what it is."""
+    if (module := layer(node)) is not None:
+        return f"{full_path(node, str(node.target))} ({type(module).__name__})"
+    return f"{operator_name(node)} in {full_path(node, next(reversed(owners(node)), '')) or 'the top-level forward'}"
+
+
+def concatenated(node: fx.Node) -> tuple[fx.Node, ...]:
+    return tuple(node.args[0] if node.args else node.kwargs["tensors"])  # type: ignore[arg-type]
+
+
 def is_a(node: fx.Node, names: set[str]) -> bool:
     return node.op.startswith("call") and operator_name(node) in names
 
 
 def is_per_channel(node: fx.Node) -> bool:
     """In eval mode the node at most scales and shifts each channel."""
-    return node.meta["no_op"] or (is_a(node, _PER_CHANNEL) and len(sources(node)) == 1)
+    return node.meta.get("no_op") or (is_a(node, _PER_CHANNEL) and len(sources(node)) == 1)
 
 
 def is_linear(node: fx.Node) -> bool:
-    return is_per_channel(node) or is_a(node, CONV | AVERAGE | _REARRANGING | _ZEROS)
+    return is_per_channel(node) or is_a(node, CONV | AVERAGE | _PADDING | _ZEROS | CONCATENATE | {"getitem"})
 
 
 def is_spatial(node: fx.Node) -> bool:

@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from itertools import takewhile
 
 import torch
 from torch import Tensor, fx, nn
 
 from skipless.graph.operators import ADD, is_a, is_per_channel, is_spatial
-from skipless.graph.reading import measured_affine
-from skipless.graph.skips import owners
-from skipless.graph.trace import computed, drop_unread, inputs_of_outermost, layer, readers, sources, trace
+from skipless.graph.reading import Reader
+from skipless.graph.rewriting import Replacement, rewritten
+from skipless.graph.trace import common_owner, computed, layer, readers, sources
 from skipless.nn.convs import bias_of, block_diagonal, centred, conv_with, identity_kernel, is_centred
 
 
@@ -34,12 +33,11 @@ def has_parallel_branches(graph: fx.GraphModule) -> bool:
 @torch.no_grad()
 def fold_branches(model: nn.Module, graph: fx.GraphModule, example: Tensor) -> nn.Module:
     """The traced `model` with each sum as one convolution. Only the modules that own a sum are rewritten."""
-    outermost = inputs_of_outermost(model, {_owner(found) for found in _sums(graph)}, example)
-    if outermost is None:
-        return _rewrite(graph, example)
-    for path, x in outermost.items():
-        model.set_submodule(path, _rewrite(trace(model.get_submodule(path), x), example))
-    return model
+
+    def find(part: fx.GraphModule) -> list[Replacement]:
+        return [(found.fork, found.nodes[-1], _as_one(part, found, example)) for found in reversed(_sums(part))]
+
+    return rewritten(model, graph, {common_owner(found.nodes) for found in _sums(graph)}, find, "folded", example)
 
 
 def _is_join(node: fx.Node) -> bool:
@@ -78,19 +76,6 @@ def _fit_one_kernel(convs: list[nn.Conv2d]) -> bool:
     return len(shapes) == 1 and len(dilations) <= 1 and all(map(is_centred, convs))
 
 
-def _owner(found: _Sum) -> str:
-    levels = zip(*map(owners, found.nodes), strict=False)
-    return ["", *(paths[0] for paths in takewhile(lambda paths: len(set(paths)) == 1, levels))][-1]
-
-
-def _rewrite(graph: fx.GraphModule, like: Tensor) -> fx.GraphModule:
-    for number, (found, conv) in enumerate([(found, _as_one(graph, found, like)) for found in _sums(graph)]):
-        graph.add_submodule(f"folded{number}", conv)
-        with graph.graph.inserting_after(found.nodes[-1]):
-            found.nodes[-1].replace_all_uses_with(graph.graph.call_module(f"folded{number}", (found.fork,)))
-    return drop_unread(graph)
-
-
 def _as_one(graph: fx.GraphModule, found: _Sum, like: Tensor) -> nn.Conv2d:
     convs = found.convs
     widest = max(convs, key=lambda conv: math.prod(conv.kernel_size))
@@ -108,6 +93,6 @@ def _as_one(graph: fx.GraphModule, found: _Sum, like: Tensor) -> nn.Conv2d:
             other_kernel, other_bias = values[sources(node)[1]]
             values[node] = kernel + other_kernel, bias + other_bias
         else:
-            scale, shift = measured_affine(graph, sources(node)[0], node, like)
+            scale, shift = Reader(graph, like).scale_and_shift(node)
             values[node] = kernel * scale.view(-1, 1, 1, 1), bias * scale + shift
     return conv_with(*values[found.nodes[-1]], widest, groups)

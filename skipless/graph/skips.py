@@ -6,8 +6,18 @@ from itertools import takewhile
 
 from torch import Tensor, fx, nn
 
-from skipless.graph.operators import ADD, AVERAGE, CONV, is_a, is_linear, is_per_channel, is_spatial
-from skipless.graph.trace import computed, sources, trace
+from skipless.graph.operators import (
+    ADD,
+    AVERAGE,
+    CONCATENATE,
+    CONV,
+    concatenated,
+    is_a,
+    is_linear,
+    is_per_channel,
+    is_spatial,
+)
+from skipless.graph.trace import computed, owners, sources, trace
 
 
 @dataclass(frozen=True)
@@ -15,7 +25,7 @@ class Skip:
     """One shortcut: where it forks and joins, its kind, and the block that owns it."""
 
     block: str
-    kind: str  # identity, projection, zero-padding or pooling
+    kind: str  # identity, projection, zero-padding, pooling or concatenation
     shape: tuple[int, ...]  # Of the tensor that it holds alive, for one image.
     bytes: int  # The size of that tensor in the example's type.
     fork: fx.Node = field(repr=False, compare=False)
@@ -25,41 +35,59 @@ class Skip:
 
 
 def find_skips(model: nn.Module, example: Tensor) -> list[Skip]:
-    """Every additive skip of `model`, in the order in which they join."""
+    """Every skip of `model`, in the order in which they join."""
     return skips_in(trace(model, example), example.element_size())
 
 
 def skips_in(graph: fx.GraphModule, element_size: int = 4) -> list[Skip]:
+    """The adds with one linear path, and outside those, the concatenations of a tensor and what is made from it."""
+    order = {node: position for position, node in enumerate(computed(graph))}
+    skips = []
+    for node, fork in forks(graph).items():
+        if is_a(node, ADD):
+            paths = [sorted(between(fork, end), key=order.__getitem__) for end in sources(node)]
+            shortcut, branch = sorted(
+                paths, key=lambda path: (not all(map(is_linear, path)), any(map(is_spatial, path)), len(path))
+            )
+            kind = _kind(shortcut, fork, node) if all(map(is_linear, shortcut)) else None
+        else:
+            branch, shortcut = sorted(between(fork, node) - {node}, key=order.__getitem__), []
+            grows = is_a(node, CONCATENATE) and fork in sources(node) and not all(map(is_linear, branch))
+            kind = "concatenation" if grows else None
+        if kind and fork.meta["shape"]:
+            shape, name = fork.meta["shape"][1:], block_name(branch, node)
+            skips.append(Skip(name, kind, shape, math.prod(shape) * element_size, fork, node, branch, shortcut))
+    within = {node for skip in skips if skip.kind != "concatenation" for node in (*skip.branch, *skip.shortcut)}
+    return [skip for skip in skips if skip.kind != "concatenation" or skip.join not in within]
+
+
+def forks(graph: fx.GraphModule) -> dict[fx.Node, fx.Node]:
+    """For each node that joins computed tensors, the last node that all its paths pass through."""
+    _reuse_concatenations(graph)
     order = {node: position for position, node in enumerate(computed(graph))}
     dominators: dict[fx.Node, fx.Node] = {}
-    skips = []
     for node in order:
         frontier = set(sources(node))
         while len(frontier) > 1:
             latest = max(frontier, key=order.__getitem__)
             frontier = (frontier - {latest}) | {dominators[latest]}
-        if not frontier:
-            continue
-        fork = dominators[node] = frontier.pop()
-        if not is_a(node, ADD) or len(sources(node)) != 2:
-            continue
-        paths = [sorted(_between(fork, end), key=order.__getitem__) for end in sources(node)]
-        shortcut, branch = sorted(
-            paths, key=lambda path: (not all(map(is_linear, path)), any(map(is_spatial, path)), len(path))
-        )
-        if all(map(is_linear, shortcut)):
-            shape = fork.meta["shape"][1:]
-            name, kind = _block_name(branch, node), _kind(shortcut, fork, node)
-            skips.append(Skip(name, kind, shape, math.prod(shape) * element_size, fork, node, branch, shortcut))
-    return skips
+        if frontier:
+            dominators[node] = frontier.pop()
+    return {node: fork for node, fork in dominators.items() if len(sources(node)) > 1}
 
 
-def owners(node: fx.Node) -> list[str]:
-    """The modules whose forward was running when the node was made, outermost first."""
-    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+def _reuse_concatenations(graph: fx.GraphModule) -> None:
+    """Write `cat(a, b, c)` as `cat(cat(a, b), c)` where that exists, so that a DenseNet's layers are blocks."""
+    earlier: dict[tuple[fx.Node, ...], fx.Node] = {}
+    for node in computed(graph):
+        if is_a(node, CONCATENATE) and node.args and isinstance(node.args[0], list | tuple):
+            parts = node.meta.setdefault("parts", concatenated(node))
+            if (before := earlier.get(parts[:-1])) is not None and before.meta["shape"][2:] == node.meta["shape"][2:]:
+                node.update_arg(0, [before, parts[-1]])
+            earlier[parts] = node
 
 
-def _between(fork: fx.Node, end: fx.Node) -> set[fx.Node]:
+def between(fork: fx.Node, end: fx.Node) -> set[fx.Node]:
     found: set[fx.Node] = set()
     waiting = [end]
     while waiting:
@@ -80,10 +108,10 @@ def _kind(shortcut: list[fx.Node], fork: fx.Node, join: fx.Node) -> str:
     return "pooling" if fork.meta["shape"] != join.meta["shape"] or is_a(shortcut[0], AVERAGE) else "identity"
 
 
-def _block_name(branch: list[fx.Node], join: fx.Node) -> str:
-    if owners(join):
+def block_name(branch: list[fx.Node], join: fx.Node) -> str:
+    if owners(join) and is_a(join, ADD):
         return owners(join)[-1]
-    # The add is in the top-level forward, as in every network that `load` returns.
+    # The join is in the top-level forward, as in every network that `load` returns, or in the next layer's.
     layers = [str(node.target) for node in branch if node.op == "call_module" and is_a(node, CONV)]
     shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*(name.split(".") for name in layers), strict=False))
     return ".".join(parts[0] for parts in shared) or next(iter(layers), join.name)

@@ -1,14 +1,15 @@
 """Tracing a network into a torch.fx graph that knows each value's shape."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from skipless.errors import InputError, gist
-from skipless.nn.modes import evaluating, watching
+from skipless.nn.modes import evaluating
 
 
 class _Tracer(fx.Tracer):
@@ -79,12 +80,19 @@ class _Tracer(fx.Tracer):
                 value = getattr(value, name)
             value = value(*args, **kwargs) if node.op == "call_module" else value
         self.values[node] = value
+        if (
+            node.target in ("expand_as", "type_as", "view_as")
+            and len(node.args) == 2
+            and node.args[0] is not node.args[1]
+        ):
+            node.meta["shape_from"] = node.args[1]
         asks_shape = node.target in ("size", "dim", "numel", getattr) and not isinstance(value, Tensor)
-        reads = node.op == "placeholder" or any(source.meta["reads_values"] for source in node.all_input_nodes)
+        reads = node.op == "placeholder" or bool(sources(node))
         same = first is not None and value is first
         node.meta.update(
             shape=tuple(value.shape) if isinstance(value, Tensor) else None,
             reads_values=reads and not asks_shape,
+            value=None if reads and not asks_shape else value,
             in_place=same and value._version != version,
             no_op=same and value._version == version,
         )
@@ -127,29 +135,32 @@ def check_runs(model: nn.Module, example: Tensor) -> Any:
         ) from error
 
 
-def inputs_of_outermost(model: nn.Module, paths: Collection[str], example: Tensor) -> dict[str, Tensor] | None:
-    """The input of each of these modules that lies in no other, so that it can be traced alone.
+def owners(node: fx.Node) -> list[str]:
+    """The modules whose forward was running when the node was made, outermost first."""
+    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
-    None if one is the model itself, or is handed more than one tensor, as in `add(x, y)`.
-    """
-    if "" in paths:
-        return None
-    outermost = [path for path in sorted(paths) if not any(path.startswith(f"{other}.") for other in paths)]
-    inputs: dict[nn.Module, tuple[Tensor, ...]] = {}
-    with watching(map(model.get_submodule, outermost), lambda module, args, _: inputs.update({module: args})):
-        model(example.clone())
-    if any(len(args) != 1 for args in inputs.values()):
-        return None
-    return {path: inputs[model.get_submodule(path)][0] for path in outermost}
+
+def full_path(node: fx.Node, path: str) -> str:
+    """A path in the node's graph as one in the user's model, of which only a module may have been traced."""
+    return f"{node.meta.get('within', '')}.{path}".strip(".")
+
+
+def common_owner(nodes: Iterable[fx.Node]) -> str:
+    levels = zip(*map(owners, nodes), strict=False)
+    return ["", *(paths[0] for paths in takewhile(lambda paths: len(set(paths)) == 1, levels))][-1]
 
 
 def sources(node: fx.Node) -> list[fx.Node]:
     """The inputs of a node that are computed from the network's input, leaving out weights and shapes."""
-    return [source for source in node.all_input_nodes if source.meta["reads_values"]]
+    return [
+        source
+        for source in node.all_input_nodes
+        if source.meta["reads_values"] and source is not node.meta.get("shape_from")
+    ]
 
 
 def readers(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if user.op == "output" or user.meta["reads_values"]]
+    return [user for user in node.users if user.op == "output" or (user.meta["reads_values"] and node in sources(user))]
 
 
 def computed(graph: fx.GraphModule) -> Iterator[fx.Node]:
@@ -163,16 +174,6 @@ def layer(node: fx.Node) -> nn.Module | None:
 
 def output_of(graph: fx.GraphModule) -> Any:
     return graph.graph.output_node().args[0]
-
-
-def drop_unread(graph: fx.GraphModule) -> fx.GraphModule:
-    """Finish an edit: remove the nodes and layers that nothing reads any more."""
-    for node in reversed(graph.graph.nodes):
-        if not node.users and node.op not in ("placeholder", "output"):
-            graph.graph.erase_node(node)
-    graph.delete_all_unused_submodules()
-    graph.recompile()
-    return graph
 
 
 def section(graph: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> fx.GraphModule:

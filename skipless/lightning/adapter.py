@@ -21,6 +21,7 @@ from skipless.lightning.surgery import Surgery
 from skipless.methods.base import Method, why_not_plain
 from skipless.methods.combining import combine
 from skipless.nn.folding import folded_copy
+from skipless.nn.joints import gates_in, gates_left
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning") is None:
     Callback = pytorch_lightning.Callback
@@ -161,7 +162,8 @@ class MethodCallback(Callback):
         for name, value in self._before.items():
             if name in trainer.callback_metrics:
                 lines.append(f"{name} {value:.4g} → {float(trainer.callback_metrics[name]):.4g}")
-        log.info("skipless: the network is plain. %s.", "; ".join(lines))
+        state = gates_left(gates) if (gates := gates_in(surgery.student)) else "plain"
+        log.info("skipless: the network is %s. %s.", state, "; ".join(lines))
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._patches.close()

@@ -13,16 +13,19 @@ from torch import Tensor, nn
 
 from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy, dissect, no_skips
-from skipless.methods.calibration import calibration_batches
 from skipless.methods.dressing import dress, forget, recentre
 from skipless.methods.part import Choice, Part, Setting
-from skipless.methods.plan import Plan, as_stored, blank_student, candidate_plans, from_stored
 from skipless.methods.starts import chain_student, cut_student
 from skipless.methods.teaching import Tutor
-from skipless.methods.warm_start import best_warm_start
+from skipless.narrowing.allocation import Chip, even_plan
+from skipless.narrowing.calibration import calibration_batches
+from skipless.narrowing.plan import as_stored, blank_student, from_stored, written
+from skipless.narrowing.stand_ins import with_stand_ins
+from skipless.narrowing.warm_start import stood_in_for, warm_start
 from skipless.nn.dirac import DiracConv2d
 from skipless.nn.fading import Fade, FadingBlock
 from skipless.nn.folding import folded_copy
+from skipless.nn.joints import Gate
 from skipless.nn.modes import looks_untrained
 
 UNTRAINED = (
@@ -53,9 +56,9 @@ class Method(Part):
         super().__post_init__()
         self.parts: list[Method] = [self]
         self.extras = nn.ModuleList()  # Trained beside the network, and not part of the result.
-        self.plan: Plan = []
+        self.plan: list[dict[str, Any]] = []  # As it is stored.
         self.logits: bool | None = None  # Whether the outputs are logits; None goes by whether there are labels.
-        self.width_step = 1  # Planned widths are rounded down to it where that costs little.
+        self.chip, self.drop_gates = Chip(), False
         self.bare = False  # Leave a warm start's blocks without BatchNorm, for an optimiser that needs none.
         self._from_teacher = self._padded = self._teacher_untrained = False
         self._tutor: Tutor | None = None
@@ -118,10 +121,10 @@ class Method(Part):
     def layout(self) -> dict[str, Any]:
         """What `prepare` decided and how far the run is, in plain values, to be stored with the weights."""
         facts = {"from_teacher": self._from_teacher, "padded": self._padded, "turn": self.turn}
-        return {"init": self.init, "plan": as_stored(self.plan), **facts}
+        return {"init": self.init, "plan": self.plan, **facts}
 
     def recall(self, layout: dict[str, Any]) -> None:
-        self.init, self.plan, self.turn = layout["init"], from_stored(layout["plan"]), layout["turn"]
+        self.init, self.plan, self.turn = layout["init"], layout["plan"], layout["turn"]
         self._from_teacher, self._padded = layout["from_teacher"], layout["padded"]
 
     def restore(self, network: nn.Module, example: Tensor, layout: dict[str, Any]) -> nn.Module:
@@ -139,13 +142,17 @@ class Method(Part):
     ) -> nn.Module:
         """`prepare` for networks that are already taken apart; without `inputs`, `restore`."""
         batches = calibration_batches(source, inputs) if self.warm and inputs is not None else []
+        narrows = self.maker(Choice.SKIPS) is None and bool(batches or self.plan or self.budget < 1)
+        source = with_stand_ins(
+            source, batches, stood_in_for(self.drop_gates) if narrows else (Gate,) * self.drop_gates
+        )
         student = self._start(source, batches, report)
         if not self.warm and not looks_untrained(source.model):
             forget(student)
         if not (self.warm and self.bare):
             dress(student, self._dresser().unit, self.warm)
             recentre(student, [x.to(source.dtype) for x in batches[:STATISTICS_BATCHES]])
-        setting = Setting(student.eval(), source, teacher, self.warm)
+        setting = Setting(student.eval(), source, teacher, self.warm, written(from_stored(self.plan, source)))
         places = {path: own for part in self.parts for path, own in part.attach(setting).items()}
         self._tutor = Tutor(teacher, places) if self.taught else None
         self.extras = nn.ModuleList(module for part in self.parts for module in part.added)
@@ -219,7 +226,7 @@ class Method(Part):
 
     def _start(self, source: Anatomy, batches: list[Tensor], report: Callable[[float], None]) -> nn.Module:
         keeper = self.maker(Choice.SKIPS)
-        if not source.nodes:
+        if not source.nodes and source.original is None:
             if (self.maker(Choice.KERNELS) is None and self.names != ["cut"]) or (keeper and keeper.is_scheduled()):
                 raise no_skips(type(source.model).__name__)
             if self.budget < 1:
@@ -228,11 +235,12 @@ class Method(Part):
         if keeper is not None:
             return keeper.start(source)
         if batches:
-            self.plan, student = best_warm_start(source, self.budget, batches, report, self.width_step)
+            plan, student = warm_start(source, self.budget, self.chip, batches, report)
+            self.plan = as_stored(plan)
             return student
         if self.budget < 1 and not self.plan:
-            self.plan = candidate_plans(source, self.budget, self.width_step)[0]
-        return blank_student(source, self.plan) if self.plan else cut_student(source, self._padded)
+            self.plan = as_stored(even_plan(source, self.budget, self.chip))
+        return blank_student(source, from_stored(self.plan, source)) if self.plan else cut_student(source, self._padded)
 
     def _dresser(self) -> Part:
         own_kernels = (part for part in self.parts if type(part).unit is not Part.unit)

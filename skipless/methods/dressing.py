@@ -23,7 +23,7 @@ def dress(student: nn.Module, unit: Callable[[nn.Conv2d, bool], Unit], warm: boo
         if isinstance(block, PlainBlock):
             units = [unit(conv, warm) if isinstance(conv, nn.Conv2d) else (conv, norm) for conv, norm in block.units()]
             convs, norms = zip(*units, strict=True)
-            student.set_submodule(path, PlainBlock.of(convs, block.final_relu, norms))
+            student.set_submodule(path, PlainBlock.of(convs, block.joints, norms))
         elif isinstance(block, FadingBlock) and block.skip.projects:
             block.skip.mix, block.skip_norm = normalised(block.skip.mix, warm)  # type: ignore[assignment]
 

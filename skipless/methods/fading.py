@@ -24,7 +24,7 @@ class Fading(Method):
         for path in source.nodes:
             block = source.block(path)
             fade = fade_for(len(block.shortcut.matrix)).to(block.shortcut.matrix)
-            blocks[path] = FadingBlock(branch_of(block, False), copy.deepcopy(block.shortcut), block.final_relu, fade)
+            blocks[path] = FadingBlock(branch_of(block, None), copy.deepcopy(block.shortcut), block.joints[-1], fade)
         self.fades = list(dict.fromkeys(block.fade for block in blocks.values()))  # From the input side.
         return source.with_blocks(blocks)
 

@@ -33,6 +33,7 @@ class Setting:
     source: Anatomy  # What the student was made from.
     teacher: Anatomy
     warm: bool
+    written: dict[str, tuple[int, ...]]  # The teacher's channels that a block gives out, if not all.
 
 
 @dataclass(eq=False, kw_only=True)

@@ -61,10 +61,11 @@ class ResidualDistillation(Taught):
             self.added = nn.ModuleList(
                 nn.Sequential(nn.Conv2d(width, width, 1, bias=False), nn.BatchNorm2d(width)) for _ in range(fed + 1)
             ).to(next(teacher.model.parameters()))
-        elif teacher is setting.source:
+        elif teacher is setting.source.truth:
             places = {
                 path: path for path in teacher.nodes if not isinstance(setting.student.get_submodule(path), nn.Identity)
             }
+        self.written = {path: torch.tensor(kept) for path, kept in setting.written.items()}
         return places
 
     def lesson(self, seen: Seen) -> Tensor:
@@ -97,7 +98,12 @@ class ResidualDistillation(Taught):
             outputs = (
                 outputs + output_distance(through, [y[:few] for y in tensors_in(seen.answer)], seen.logits) / tails
             )
-        matching = torch.stack([relative_square_error(y, seen.wanted[path]) for path, y in seen.maps.items()]).mean()
+        wanted = seen.wanted | {
+            path: channels_last(seen.wanted[path]).index_select(-1, kept.to(seen.x.device)).movedim(-1, 1)
+            for path, kept in self.written.items()
+            if path in seen.maps
+        }
+        matching = torch.stack([relative_square_error(y, wanted[path]) for path, y in seen.maps.items()]).mean()
         return WARM_LOSS_SCALE * (matching + OUTPUT_WEIGHT * outputs)
 
     def _through_tail(self, stage: int, seen: Seen, images: int | None = None) -> tuple[Tensor, Any]:

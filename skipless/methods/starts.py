@@ -2,27 +2,27 @@
 
 import copy
 
-import torch
 from torch import nn
 
 from skipless.graph.anatomy import Anatomy
 from skipless.graph.trace import computed, layer, readers
 from skipless.nn.blocks import PlainBlock, ResidualBlock, Unit
-from skipless.nn.convs import bias_of, is_centred
+from skipless.nn.convs import bias_of, conv_with, dense_weight, is_centred, only_scales
+from skipless.nn.joints import Joint
 from skipless.nn.norms import norm_with
 
 
 def cut_student(anatomy: Anatomy, padded: bool = False) -> nn.Module:
     """The network without its shortcuts."""
     blocks = {path: anatomy.block(path) for path in anatomy.nodes}
-    return anatomy.with_blocks({path: branch_of(block, block.final_relu, padded) for path, block in blocks.items()})
+    return anatomy.with_blocks({path: branch_of(block, block.joints[-1], padded) for path, block in blocks.items()})
 
 
-def branch_of(block: ResidualBlock, final_relu: bool, padded: bool = False) -> PlainBlock:
+def branch_of(block: ResidualBlock, last: Joint, padded: bool = False) -> PlainBlock:
     """A copy of the branch. The 1×1 kernels that only stand for a BatchNorm become one again, unless `padded`."""
     copies = copy.deepcopy(block.convs)
-    convs, norms = zip(*((conv, None) if padded else _cheapest(conv) for conv in copies), strict=True)
-    return PlainBlock.of(convs, final_relu, norms)
+    convs, norms = zip(*((_ungrouped(conv), None) if padded else _cheapest(conv) for conv in copies), strict=True)
+    return PlainBlock.of(convs, [*block.joints[:-1], last], norms)
 
 
 def chain_student(anatomy: Anatomy) -> nn.Module:
@@ -38,14 +38,17 @@ def chain_student(anatomy: Anatomy) -> nn.Module:
         if isinstance(norm, nn.BatchNorm2d):
             student.set_submodule(str(after[0].target), nn.Identity())
         student.set_submodule(
-            path, PlainBlock.of([conv], False, [norm if isinstance(norm, nn.BatchNorm2d) else None]).folded()
+            path, PlainBlock.of([conv], [], [norm if isinstance(norm, nn.BatchNorm2d) else None]).folded()
         )
     return student
 
 
 def _cheapest(conv: nn.Conv2d) -> Unit:
-    matrix = conv.weight.flatten(1)
-    scale, pointwise = matrix.diagonal(), conv.kernel_size == conv.stride == (1, 1)
-    if not (pointwise and scale.any() and torch.equal(matrix, scale.diag())):
+    scale = conv.weight.flatten()
+    if not only_scales(conv):
         return conv, None
     return None, norm_with(scale, bias_of(conv)) if bias_of(conv).any() or (scale != 1).any() else None
+
+
+def _ungrouped(conv: nn.Conv2d) -> nn.Conv2d:
+    return conv_with(dense_weight(conv), bias_of(conv), conv) if only_scales(conv) else conv

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from skipless.nn.convs import bias_of, conv_with, folded
 from skipless.nn.folding import Foldable
+from skipless.nn.joints import Joint, Scaler, parts_of
 from skipless.nn.norms import Norm, affine_of
 
 
@@ -53,31 +54,47 @@ class Shortcut(nn.Module):
 
 
 class ResidualBlock(nn.Module):
-    """Convolutions with ReLU between them, BatchNorm folded in, added to a shortcut."""
+    """A chain of convolutions with BatchNorm folded in, added to a shortcut. The last joint follows the add."""
 
     def __init__(
-        self, convs: list[nn.Conv2d], shortcut: Shortcut, final_relu: bool, signed_input: bool, sizes: list[int]
+        self,
+        convs: list[nn.Conv2d],
+        joints: list[Joint],
+        shortcut: Shortcut,
+        signed_input: bool,
+        input_size: tuple[int, int],
+        sizes: list[int],
     ) -> None:
         super().__init__()
         self.branch = nn.ModuleList(convs)
+        self.between = nn.ModuleList(nn.Identity() if joint is None else joint for joint in joints)
         self.shortcut = shortcut
-        self.sum = nn.Identity()  # Lets hooks see the value before the last ReLU.
-        self.final_relu, self.signed_input = final_relu, signed_input
+        self.sum = nn.Identity()  # Lets hooks see the value before the last joint.
+        self.signed_input, self.input_size = signed_input, input_size
         self.sizes = sizes  # Pixels in the input and in each convolution's output.
 
     @property
     def convs(self) -> list[nn.Conv2d]:
         return [conv for conv in self.branch if isinstance(conv, nn.Conv2d)]
 
-    def preactivations(self, x: Tensor) -> list[Tensor]:
-        values: list[Tensor] = []
-        for conv in self.branch:
-            values.append(conv(values[-1].relu() if values else x))
-        return [*values[:-1], self.sum(values[-1] + self.shortcut(x))]
+    @property
+    def joints(self) -> list[Joint]:
+        return [None if isinstance(joint, nn.Identity) else joint for joint in self.between]
+
+    def preactivations(self, x: Tensor, past: tuple[type[Scaler], ...] = ()) -> list[Tensor]:
+        """Each convolution's output, after the scalers of the kinds in `past` that follow it at once; then the sum."""
+        values, hidden = [], x
+        for conv, joint in zip(self.branch[:-1], self.joints, strict=False):
+            hidden, parts = conv(hidden), parts_of(joint)
+            while parts and isinstance(parts[0], past):
+                hidden = parts.pop(0)(hidden)
+            values.append(hidden)
+            for part in parts:
+                hidden = part(hidden)
+        return [*values, self.sum(self.branch[-1](hidden) + self.shortcut(x))]
 
     def forward(self, x: Tensor) -> Tensor:
-        total = self.preactivations(x)[-1]
-        return total.relu() if self.final_relu else total
+        return self.between[-1](self.preactivations(x)[-1])
 
 
 Unit = tuple[nn.Module | None, nn.Module | None]  # A convolution, and the normalisation after it.
@@ -88,35 +105,35 @@ class PlainBlock(nn.Sequential, Foldable):
 
     @classmethod
     def of(
-        cls, convs: Iterable[nn.Module | None], final_relu: bool, norms: Iterable[nn.Module | None] = ()
+        cls, convs: Iterable[nn.Module | None], joints: Iterable[Joint], norms: Iterable[nn.Module | None] = ()
     ) -> "PlainBlock":
         layers: OrderedDict[str, nn.Module] = OrderedDict()
-        for number, (conv, norm) in enumerate(zip_longest(convs, norms), 1):
-            unit = {
-                name: layer for name, layer in ((f"plain{number}", conv), (f"norm{number}", norm)) if layer is not None
-            }
-            layers |= unit | {f"relu{number}": nn.ReLU(inplace=bool(unit))}
-        if not final_relu:
-            layers.popitem()
+        for number, (conv, norm, joint) in enumerate(zip_longest(convs, norms, joints), 1):
+            joint = nn.ReLU(inplace=bool(conv or norm)) if isinstance(joint, nn.ReLU) else copy.deepcopy(joint)
+            unit = {"plain": conv, "norm": norm, "joint": joint}
+            layers |= {f"{name}{number}": layer for name, layer in unit.items() if layer is not None}
         return cls(layers)
 
-    def units(self) -> list[Unit]:
+    def _layers(self, name: str) -> list[nn.Module | None]:
         layers = dict(self.named_children())
         numbers = dict.fromkeys(name.lstrip(ascii_lowercase) for name in layers)
-        return [(layers.get(f"plain{number}"), layers.get(f"norm{number}")) for number in numbers]
+        return [layers.get(f"{name}{number}") for number in numbers]
+
+    def units(self) -> list[Unit]:
+        return list(zip(self._layers("plain"), self._layers("norm"), strict=True))
 
     @property
     def convs(self) -> list[nn.Conv2d]:
         return [layer for layer in self if isinstance(layer, nn.Conv2d)]
 
     @property
-    def final_relu(self) -> bool:
-        return isinstance(self[-1], nn.ReLU)
+    def joints(self) -> list[Joint]:
+        return self._layers("joint")
 
     @torch.no_grad()
     def folded(self) -> "PlainBlock":
         convs, norms = zip(*(_folded_unit(*unit) for unit in self.units()), strict=True)
-        return PlainBlock.of(convs, self.final_relu, norms).train(self.training)
+        return PlainBlock.of(convs, self.joints, norms).train(self.training)
 
 
 def _folded_unit(layer: nn.Module | None, norm: nn.Module | None) -> Unit:

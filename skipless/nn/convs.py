@@ -12,11 +12,12 @@ def pair(value: object) -> tuple[int, int]:
 
 
 def conv_with(weight: Tensor, bias: Tensor, like: nn.Conv2d | None = None, groups: int = 1) -> nn.Conv2d:
-    """A convolution with these values, the stride and dilation of `like`, and padding that keeps it centred."""
+    """A convolution with these values, and the stride, dilation and padding mode of `like`, centred."""
     stride, dilation = (pair(like.stride), pair(like.dilation)) if like else ((1, 1), (1, 1))
     kernel = pair(weight.shape[2:])
     padding = (dilation[0] * (kernel[0] // 2), dilation[1] * (kernel[1] // 2))
     conv = nn.Conv2d(weight.shape[1] * groups, len(weight), kernel, stride, padding, dilation, groups, device="meta")
+    conv.padding_mode = like.padding_mode if like else "zeros"
     conv.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
     conv.bias = nn.Parameter(bias.detach().clone())
     return conv
@@ -35,6 +36,14 @@ def is_centred(conv: nn.Conv2d) -> bool:
     padding = tuple(step * (side // 2) for step, side in zip(conv.dilation, conv.kernel_size, strict=True))
     odd = all(side % 2 for side in conv.kernel_size)
     return odd and conv.padding_mode == "zeros" and conv.padding in (padding, "same")
+
+
+def is_depthwise(conv: nn.Conv2d) -> bool:
+    return conv.in_channels == conv.out_channels == conv.groups
+
+
+def only_scales(conv: nn.Conv2d) -> bool:
+    return is_depthwise(conv) and conv.kernel_size == conv.stride == (1, 1)
 
 
 def identity_kernel(like: nn.Conv2d) -> Tensor:
@@ -67,19 +76,12 @@ def dense_weight(conv: nn.Conv2d) -> Tensor:
     return block_diagonal(list(conv.weight.chunk(conv.groups)))
 
 
-def grouped_conv(dense: Tensor, bias: Tensor, like: nn.Conv2d) -> nn.Conv2d:
-    """As `conv_with`, in the groups of `like` if the kernel has nothing outside them."""
-    blocks = [rows.chunk(like.groups, 1)[group] for group, rows in enumerate(dense.chunk(like.groups))]
-    if torch.equal(block_diagonal(blocks), dense):
-        return conv_with(torch.cat(blocks), bias, like, like.groups)
-    return conv_with(dense, bias, like)
-
-
 def pointwise_kernel(matrix: Tensor, like: nn.Conv2d, pooled: bool = False) -> Tensor:
-    """A kernel for `like` that applies `matrix` to the centre pixel, or to the mean over a stride."""
+    """A kernel for `like` that applies `matrix` to the centre pixel, or to the mean of what it spans of a stride."""
     kernel = matrix.new_zeros(*matrix.shape, *like.kernel_size)
     top, left = like.kernel_size[0] // 2, like.kernel_size[1] // 2
-    height, width = like.stride if pooled else (1, 1)
+    height, width = like.stride if pooled and like.dilation == (1, 1) else (1, 1)
+    height, width = min(height, like.kernel_size[0] - top), min(width, like.kernel_size[1] - left)
     kernel[:, :, top : top + height, left : left + width] = matrix[:, :, None, None] / (height * width)
     return kernel
 

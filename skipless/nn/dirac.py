@@ -15,7 +15,7 @@ class DiracConv2d(nn.Conv2d, Foldable):
 
     def __init__(self, like: nn.Conv2d, normalised: bool = True) -> None:
         geometry = (like.kernel_size, like.stride, like.padding, like.dilation, like.groups)
-        super().__init__(like.in_channels, like.out_channels, *geometry, bias=False)  # type: ignore[arg-type]
+        super().__init__(like.in_channels, like.out_channels, *geometry, False, like.padding_mode)  # type: ignore[arg-type]
         nn.init.kaiming_normal_(self.weight)
         self.normalised = normalised
         self.a = nn.Parameter(torch.ones(self.out_channels))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from skipless.nn.blocks import PlainBlock, Shortcut
 from skipless.nn.convs import folded
 from skipless.nn.folding import Foldable
+from skipless.nn.joints import Joint, applied
 from skipless.nn.norms import Norm, affine_of
 
 
@@ -36,21 +37,20 @@ class Fade(nn.Module):
 
 
 class _Sum(nn.Module):
-    def __init__(self, branch: PlainBlock, shortcut: Shortcut, final_relu: bool) -> None:
+    def __init__(self, branch: PlainBlock, shortcut: Shortcut, last: Joint) -> None:
         super().__init__()
-        self.plain, self.skip, self.final_relu = branch, shortcut, final_relu
+        self.plain, self.skip, self.last = branch, shortcut, copy.deepcopy(last)
 
     def forward(self, x: Tensor) -> Tensor:
-        total = self.joined(self.plain(x), self.skip(x))
-        return total.relu() if self.final_relu else total
+        return applied(self.last, self.joined(self.plain(x), self.skip(x)))
 
     def joined(self, branch: Tensor, shortcut: Tensor) -> Tensor:
         return branch + shortcut
 
 
 class FadingBlock(_Sum, Foldable):
-    def __init__(self, branch: PlainBlock, shortcut: Shortcut, final_relu: bool, fade: Fade) -> None:
-        super().__init__(branch, shortcut, final_relu)
+    def __init__(self, branch: PlainBlock, shortcut: Shortcut, last: Joint, fade: Fade) -> None:
+        super().__init__(branch, shortcut, last)
         self.fade = fade
         self.skip_norm: nn.Module = nn.Identity()  # A projection gets a BatchNorm.
         if not shortcut.projects:
@@ -66,9 +66,10 @@ class FadingBlock(_Sum, Foldable):
         branch = self.plain.folded()
         if self.fade.done:
             convs, norms = zip(*branch.units(), strict=True)
-            return PlainBlock.of(convs, self.final_relu or branch.final_relu, norms)
+            *joints, own = branch.joints
+            return PlainBlock.of(convs, [*joints, self.last] if own is None else [*joints, own, self.last], norms)
         skip = copy.deepcopy(self.skip)
         mix = folded(skip.mix, *affine_of(self.skip_norm)) if isinstance(self.skip_norm, Norm) else skip.mix
         kept = (1 - self.fade.alpha).expand(mix.out_channels)
         skip.mix, skip.mixes = folded(mix, kept, torch.zeros_like(kept)), True
-        return _Sum(branch, skip, self.final_relu)
+        return _Sum(branch, skip, self.last)

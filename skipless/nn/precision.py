@@ -1,8 +1,13 @@
 """Where bfloat16 is faster than float32."""
 
+import copy
 import functools
+from typing import TypeVar
 
 import torch
+from torch import nn
+
+M = TypeVar("M", bound=nn.Module)
 
 
 @functools.cache
@@ -11,3 +16,16 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def quick_type(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+
+
+def quickly(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, has_fast_bfloat16(device))
+
+
+def quick_copy(module: M, device: torch.device) -> M:
+    """For running without gradients, where autocast would convert the weights again for every batch."""
+    return copy.deepcopy(module).eval().to(device, quick_type(device), memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,5 +1,9 @@
 """A report in sentences, the worst news first."""
 
+import math
+import shlex
+
+from skipless.nn.joints import gates_left
 from skipless.nn.modes import EXACT
 from skipless.reports.advice import advice, hardware_lines, hardware_misses
 from skipless.reports.figures import Report
@@ -12,19 +16,37 @@ def conclude(report: Report) -> None:
     """Add the status, the summary and the one sentence that heads the page."""
     misses, tell = {
         "distill": (_distill_misses, _distill_lines),
+        "convert": (_distill_misses, _distill_lines),
         "train": (_train_misses, _train_lines),
         "report": (lambda _: [], _survey_lines),
     }[report["command"]]
     own, lines = misses(report), [*tell(report), *hardware_lines(report)]
-    if report["command"] == "distill" and "npu" in report:
+    if report["command"] in ("convert", "distill") and "npu" in report:
         lines.append(advice(report))
     if missed := [*own, *hardware_misses(report)]:
-        trainable = own and report["command"] == "distill" and report["training"]["steps"]
-        wider = "" if report.get("training", {}).get("keeps_layers") else ", or give a larger --budget"
-        way_out = f" Train on with --resume and a longer --time{wider}." if trainable else ""
-        lines.insert(0, f"LIMIT MISSED: {'; '.join(missed)}.{way_out}")
+        lines.insert(0, f"LIMIT MISSED: {'; '.join(missed)}.{_way_out(report) if own else ''}")
     report["status"], report["summary"] = "limit-missed" if missed else "ok", lines + _unreadable_lines(report)
     report["verdict"] = lines[0] if missed or report["command"] == "train" else advice(report)
+
+
+def _way_out(report: Report) -> str:
+    gates = report["result"].get("gates") and not report["limits"].get("keep_gates") and "teacher" in report
+    words = " Add --drop-gates to replace the gates by their means, or --keep-gates to accept them." if gates else ""
+    if report.get("comparison", {}).get("drop", 0) <= report["limits"]["max_drop"] or report["result"]["exact"]:
+        return words
+    if report["command"] == "convert":
+        return (
+            f"{words} Give a larger --budget, or train this one: run skipless distill with the model as --teacher, "
+            f"the same options and --resume --time 10m --out {shlex.quote(report['folder'])}"
+        )
+    wider = "" if report["training"].get("keeps_layers") else ", or give a larger --budget"
+    return f"{words} Train on with --resume and a longer --time{wider}." if report["training"]["steps"] else words
+
+
+def _not_plain(report: Report) -> list[str]:
+    if report["result"]["plain"] or not report["result"].get("gates"):
+        return [] if report["result"]["plain"] else [NOT_PLAIN]
+    return [] if report["limits"].get("keep_gates") else [f"the result is {gates_left(report['result']['gates'])}"]
 
 
 def ratio(report: Report, figure: str, network: str = "result") -> float:
@@ -36,9 +58,9 @@ def costs_more(report: Report) -> bool:
 
 
 def _distill_misses(report: Report) -> list[str]:
-    missed, comparison, limits = [], report.get("comparison"), report["limits"]
-    if not report["result"]["plain"]:
-        missed.append(NOT_PLAIN)
+    missed, comparison, limits = _not_plain(report), report.get("comparison"), report["limits"]
+    if (kib := report["result"]["peak_activation_bytes"] / 1024) > (limits.get("max_sram") or math.inf):
+        missed.append(f"a layer holds {kib:,.1f} KiB, more than --max-sram {limits['max_sram']:g}")
     if comparison and comparison["drop"] > limits["max_drop"] + 1e-9:
         loses = "loses" if comparison["accuracy"] is not None else "loses an estimated"
         missed.append(
@@ -55,6 +77,8 @@ def _distill_misses(report: Report) -> list[str]:
 
 def _distill_lines(report: Report) -> list[str]:
     lines = [_cost_line(report)]
+    if gates := report["result"].get("gates"):
+        lines.append(f"It is {gates_left(gates, len(gates))}.")
     if "same_size" in report:
         lines.append(
             f"A plain network of the teacher's size would take {_costs(report, 'same_size')}. To train it: "
@@ -71,8 +95,7 @@ def _distill_lines(report: Report) -> list[str]:
 
 
 def _train_misses(report: Report) -> list[str]:
-    forks = report["training"].get("methods") and not report["result"]["plain"]
-    return [NOT_PLAIN] if forks else []
+    return _not_plain(report) if report["training"].get("methods") else []
 
 
 def _train_lines(report: Report) -> list[str]:

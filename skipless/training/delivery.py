@@ -17,7 +17,8 @@ from skipless.deploy.export import Exported
 from skipless.errors import InputError
 from skipless.files import write_bytes, write_json
 from skipless.graph.anatomy import Anatomy
-from skipless.methods.plan import blank_student, candidate_plans
+from skipless.narrowing.allocation import Chip, even_plan
+from skipless.narrowing.plan import blank_student
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report, file_facts, new_report
 from skipless.reports.page import page
 from skipless.reports.verdict import conclude
@@ -91,7 +92,7 @@ def data_facts(source: Source, splits: Splits) -> dict[str, Any]:
 def same_size_network(anatomy: Anatomy) -> nn.Module | None:
     """The architecture that `--budget 1` would train, with random weights: good for cost and latency only."""
     try:
-        network = blank_student(anatomy, candidate_plans(anatomy, 1.0)[0])
+        network = blank_student(anatomy, even_plan(anatomy, 1.0, Chip()))
     except InputError:
         return None
     with torch.random.fork_rng([]):
@@ -115,6 +116,8 @@ def same_size_command(options: DistillOptions) -> str:
         "--finetune": options.finetune,
         "--only-these-classes": options.only_these_classes,
         "--ignore-labels": options.ignore_labels,
+        "--drop-gates": options.drop_gates,
+        "--keep-gates": options.keep_gates,
     }
     words += [word for name, value in values.items() if value for word in (name, str(value))]
     return shlex.join([*words, *(name for name, given in flags.items() if given), "--budget", "1", "--time", "10m"])

@@ -1,23 +1,35 @@
-"""`skipless inspect`: a model's skips, and what they hold alive."""
+"""`skipless inspect`: a model's skips, what they hold alive, and how they would go."""
 
 import math
 from typing import Any
 
-from skipless.data.sources import find_data
+import torch
+from torch import Tensor
+
+from skipless.data.images import Images
+from skipless.data.sources import Source, class_names, find_data
 from skipless.errors import InputError
-from skipless.graph.anatomy import dissect
+from skipless.graph.anatomy import Anatomy, dissect
 from skipless.graph.cost import graph_cost
+from skipless.graph.exact import exact_block
 from skipless.graph.skips import skips_in
+from skipless.graph.threading import CannotCarry
 from skipless.graph.trace import trace
-from skipless.methods.exact import exact_network
-from skipless.zoo.models import ModelOptions, open_model
+from skipless.nn.blocks import ResidualBlock
+from skipless.nn.joints import passage
+from skipless.training.hardware import best_device, placed
+from skipless.training.lesions import lesion_study
+from skipless.training.subject import matched_classes
+from skipless.zoo.models import ModelOptions, open_model, open_teacher
 
 FORMAT_VERSION = 1
+LESION_IMAGES, SMALL_LESION_IMAGES = 200, 2000
 
 
-def inspect_model(options: ModelOptions, data: str | None) -> dict[str, Any]:
-    """The structure does not depend on the weights, so none are downloaded."""
-    classifier = open_model(options, None if data is None else find_data(data), pretrained=False)
+def inspect_model(options: ModelOptions, data: str | None, only_these_classes: bool) -> dict[str, Any]:
+    """The structure does not depend on the weights, so none are downloaded unless there are images to score."""
+    source = None if data is None else find_data(data)
+    classifier = open_model(options, source, pretrained=False)
     example = classifier.preprocessing.example()
     graph = trace(classifier.model, example)
     cost = graph_cost(graph)
@@ -31,17 +43,62 @@ def inspect_model(options: ModelOptions, data: str | None) -> dict[str, Any]:
         }
         for skip in skips_in(graph)
     ]
-    facts = {"macs": cost.macs, "parameters": cost.parameters, "peak_activation_bytes": cost.peak_activations}
+    facts = {"format_version": FORMAT_VERSION, "model": options.name, "input": example.shape[1:], "skips": skips}
+    facts |= {"macs": cost.macs, "parameters": cost.parameters, "peak_activation_bytes": cost.peak_activations}
     try:
-        exact = graph_cost(trace(exact_network(dissect(classifier.model, example)), example))
-        removal: dict[str, Any] = {"exact_macs": exact.macs, "obstacle": None}
+        plan = removal_plan(dissect(classifier.model, example), example)
     except InputError as error:
-        removal = {"exact_macs": None, "obstacle": str(error)}
-    return {
-        "format_version": FORMAT_VERSION,
-        "model": options.name,
-        "input": example.shape[1:],
-        "skips": skips,
-        **facts,
-        **removal,
-    }
+        return facts | {"blocks": [], "gates": [], "exact_macs": None, "obstacle": str(error)}
+    return facts | plan | ({} if source is None else _lesions(options, source, only_these_classes))
+
+
+def removal_plan(anatomy: Anatomy, example: Tensor) -> dict[str, Any]:
+    blocks, obstacles = [], []
+    for path in anatomy.nodes:
+        block = anatomy.block(path)
+        x = example.new_zeros(1, block.convs[0].in_channels, *block.input_size)
+        try:
+            blocks.append(
+                {"path": path, "how": _how(block), "exact_macs": graph_cost(trace(exact_block(block), x)).macs}
+            )
+        except CannotCarry as reason:
+            blocks.append({"path": path, "how": "by a warm start only", "exact_macs": None})
+            obstacles.append(f"{path} has no exact plain form: {reason}.")
+    if obstacles:
+        way_out = f"With --data, convert and distill fit such blocks ({len(obstacles)} here) to the teacher."
+        return {"blocks": blocks, "gates": anatomy.gates, "exact_macs": None, "obstacle": f"{obstacles[0]} {way_out}"}
+    macs = graph_cost(anatomy.graph).macs + sum(block["exact_macs"] for block in blocks)  # type: ignore[misc]
+    return {"blocks": blocks, "gates": anatomy.gates, "exact_macs": macs, "obstacle": None}
+
+
+def _how(block: ResidualBlock) -> str:
+    if not block.shortcut.matrix.any():
+        return "paths side by side"
+    if len(block.convs) == 1:
+        return "folded into the kernel"
+    through = [passage(joint) for joint in block.joints[:-1]]
+    single = all(each.anything or (each.positive and not block.signed_input) for each in through)
+    return "carried" if single else "carried as x and −x"
+
+
+def _lesions(options: ModelOptions, source: Source, only_these_classes: bool) -> dict[str, Any]:
+    notes, listing = [], source.validation or source.train
+    try:
+        teacher = open_teacher(options, source)
+        teacher.outputs  # noqa: B018
+    except InputError as error:
+        return {"notes": [f"There is no lesion study. {error}"]}
+    try:
+        classes = matched_classes(teacher, class_names(source.train) or class_names(listing), only_these_classes)
+    except InputError:
+        classes = None
+        notes.append("The folders are not the model's classes. If they are some of them, add --only-these-classes.")
+    order = torch.randperm(len(listing), generator=torch.Generator().manual_seed(0))
+    count = SMALL_LESION_IMAGES if teacher.preprocessing.small else LESION_IMAGES
+    images = Images([listing[at] for at in order[:count]], teacher.preprocessing, classes)
+    if not len(images):
+        raise InputError(f"None of the images in {source.name} can be read. Check that they are whole.")
+    anatomy = dissect(placed(teacher.model), teacher.preprocessing.example().to(best_device()))
+    placed(anatomy.model)
+    kind = "validation" if source.validation else "training"
+    return {"lesions": lesion_study(anatomy, images) | {"scored_on": f"{kind} images"}, "notes": notes}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipless.nn.precision import has_fast_bfloat16
+from skipless.nn.precision import quick_type
 from skipless.nn.statistics import channel_statistics
 
 MOMENTUM = 0.9
@@ -25,13 +25,11 @@ class StandardisedMuon(torch.optim.Optimizer):
         layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
         statistics = channel_statistics(network, layers, batches)
         super().__init__([{"params": list(layer.parameters())} for layer in statistics], {"lr": lr})
-        self.dtype = torch.bfloat16 if has_fast_bfloat16(layers[0].weight.device) else torch.float32
+        self.dtype = quick_type(layers[0].weight.device)
         for layer, noted in statistics.items():
-            dense = getattr(layer, "groups", 1) == 1
-            deviation = _deviation(noted.input_variance)
             self.state[layer.weight] = {  # type: ignore[index]
-                "input_mean": noted.input_mean if dense else noted.input_mean.new_zeros(1),
-                "input_scale": 1 / (deviation if dense else deviation.mean(0, keepdim=True)),
+                "input_mean": _as_read(layer, noted.input_mean),
+                "input_scale": _as_read(layer, 1 / _deviation(noted.input_variance)),
                 "output_scale": _deviation(noted.output_variance),
             }
 
@@ -65,6 +63,13 @@ class StandardisedMuon(torch.optim.Optimizer):
             square = state.setdefault("bias_square", bias.grad.square()).lerp_(bias.grad.square(), 0.01)
             bias.add_((step * mean).sum((1, 2)), alpha=size)  # Keeps the outputs' mean where it was.
             bias.addcdiv_(moving * outputs, square.sqrt() + 1e-20, value=-BIAS_STEP * lr)
+
+
+def _as_read(layer: nn.Module, values: Tensor) -> Tensor:
+    """A value for each input channel, as each output's group reads them."""
+    if not isinstance(layer, nn.Conv2d) or layer.groups == 1:
+        return values
+    return values.view(layer.groups, 1, -1).repeat_interleave(layer.out_channels // layer.groups, 0)
 
 
 def _deviation(variance: Tensor) -> Tensor:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from skipless.conversion import chip_for
 from skipless.methods.combining import Spec
+from skipless.narrowing.allocation import Chip
 from skipless.training.clock import Allowance
 from skipless.training.shipping import Shipping
 from skipless.zoo.models import ModelOptions
@@ -34,3 +36,11 @@ class DistillOptions(RunOptions):
     finetune: bool = False
     only_these_classes: bool = False
     ignore_labels: bool = False
+    max_sram: float | None = None
+    drop_gates: bool = False
+    keep_gates: bool = False
+    command: str = "distill"  # Or "convert", which takes no gradient steps.
+
+    @property
+    def chip(self) -> Chip:
+        return chip_for(self.shipping.target, self.max_sram)

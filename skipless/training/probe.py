@@ -4,11 +4,10 @@ import copy
 import itertools
 import time
 
-import torch
 from torch import Tensor, nn
 
 from skipless.methods.base import Method
-from skipless.nn.precision import has_fast_bfloat16
+from skipless.nn.precision import quickly
 from skipless.training.clock import Clock
 from skipless.training.feed import Feed
 from skipless.training.optimiser import StandardisedMuon
@@ -25,7 +24,7 @@ def probe_step_size(student: nn.Module, method: Method, feed: Feed, clock: Clock
     optimiser = StandardisedMuon(student, [fixed], FIRST)
 
     def loss_on(x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, has_fast_bfloat16(x.device)):
+        with quickly(x.device):
             with method.watching(student):
                 student(x)
             return method.loss()

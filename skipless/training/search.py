@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from skipless.narrowing.ladder import cheapest
 from skipless.training.clock import Spent
 from skipless.training.console import say
 from skipless.training.fit import Curve
@@ -19,20 +20,32 @@ class Outcome:
     spent: Spent = field(default_factory=Spent)
     candidates: list[dict[str, Any]] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)
+    start_seconds: float = 0.0
+    plan: list[dict[str, Any]] = field(default_factory=list)
 
 
-def search(lesson: Lesson, budgets: list[float], max_drop: float | None) -> Outcome:
-    """Train each size in turn until one is within `max_drop`; with None, the first will do."""
-    students = [Student(lesson, budget) for budget in budgets]
-    chosen = None
-    for student in students:
-        elsewhere = sum((other.spent for other in students if other is not student), Spent())
-        student.learn(1.0 if student is students[-1] else FIRST_SHARE, elsewhere)
+def search(lesson: Lesson, budgets: list[float], max_drop: float, must_choose: bool) -> Outcome:
+    """The cheapest size that is within `max_drop`; failing that, with `must_choose`, the last."""
+    students = {budget: Student(lesson, budget) for budget in budgets}
+
+    def passes(budget: float) -> bool:
+        student, last = students[budget], budget == budgets[-1]
+        elsewhere = sum((other.spent for other in students.values() if other is not student), Spent())
+        student.learn(1.0 if last else FIRST_SHARE, elsewhere)
         assert student.score is not None
-        if max_drop is None or student.score.cautious_drop <= max_drop:
-            chosen = student.best()
-            break
+        if (last and must_choose) or student.score.cautious_drop <= max_drop:
+            return True
         say(f"{student.title} may lose {student.score.cautious_drop:.1f} points, more than {max_drop:g}.")
-    spent = sum((student.spent for student in students), Spent())
-    curves = {student.title: student.state["curve"] for student in students if student.state.get("curve")}
-    return Outcome(chosen, spent, [tried for student in students for tried in student.state["candidates"]], curves)
+        return False
+
+    # Training time is best spent on the cheap sizes, in turn; untrained ones can be bisected.
+    chosen = next(filter(passes, budgets), None) if lesson.run.allowance.amount else cheapest(budgets, passes)
+    states = [student.state for student in students.values()]
+    return Outcome(
+        None if chosen is None else students[chosen].best(),
+        sum((student.spent for student in students.values()), Spent()),
+        [tried for state in states for tried in state["candidates"]],
+        {student.title: student.state["curve"] for student in students.values() if student.state.get("curve")},
+        sum(state.get("start_seconds", 0.0) for state in states),
+        [] if chosen is None else students[chosen].state.get("layout", {}).get("plan", []),
+    )

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.methods.base import Method, why_not_plain
 from skipless.methods.combining import Spec, from_specs
+from skipless.narrowing.allocation import Chip
 from skipless.nn.folding import folded_copy
 from skipless.scores import Comparison, compare, divergence
 from skipless.training import regimes
@@ -40,7 +42,8 @@ class Lesson:
     answers: Tensor  # The teacher's logits on `choose`.
     run: Run
     seed: int
-    width_step: int
+    chip: Chip
+    drop_gates: bool
 
 
 class Student:
@@ -85,9 +88,10 @@ class Student:
         self._save(finished=asdict(allowance))
 
     def _start(self) -> None:
-        method = self._method()
+        method, began = self._method(), time.perf_counter()
         with progress_bar(f"{self.title}, {'warm start' if method.warm else 'start'}") as show:
             network = method.build(self.lesson.anatomy, self.lesson.anatomy, self.lesson.feed.calibration(), show)
+        self.state["start_seconds"] = time.perf_counter() - began
         self.state["layout"], trained = method.layout(), placed(with_extras(network, method))
         if why_not_plain(network):
             self.state["best"] = {"weights": copy.deepcopy(trained.state_dict()), "divergence": math.inf}
@@ -147,7 +151,7 @@ class Student:
     def _method(self) -> Method:
         method = from_specs(self.lesson.methods, init=self.lesson.init, budget=self.budget)
         method.logits, method.bare = True, method.can_be_bare
-        method.width_step = self.lesson.width_step
+        method.chip, method.drop_gates = self.lesson.chip, self.lesson.drop_gates
         return method
 
     def _rebuilt(self) -> tuple[Method, Any]:

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from skipless.checkpoint.store import packed
+from skipless.data.classes import ClassMap, match_classes
 from skipless.data.sources import Source, class_names
 from skipless.errors import InputError
-from skipless.zoo.heads import reset_head
+from skipless.zoo.heads import keep_outputs, reset_head
 from skipless.zoo.models import Classifier, ModelOptions, open_model
 
 
@@ -14,6 +15,16 @@ def labelled_classes(source: Source) -> list[str]:
     if len(folders) < 2 or (source.validation and not class_names(source.validation)):
         raise InputError(f"Training needs labels for two or more classes. Give {source.name} one folder a class.")
     return folders
+
+
+def matched_classes(teacher: Classifier, folders: list[str], only_these: bool) -> ClassMap | None:
+    """How the folders map to the teacher's outputs. With `only_these` it loses the others."""
+    if not folders:
+        return None
+    classes = match_classes(folders, teacher.classes, teacher.outputs, only_these)
+    if classes.kept is not None:
+        keep_outputs(teacher.head, classes.kept)
+    return classes
 
 
 def model_for(options: ModelOptions, source: Source) -> Classifier:

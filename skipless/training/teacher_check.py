@@ -9,6 +9,7 @@ from skipless.data.images import Images
 from skipless.data.preprocessing import IMAGENET, for_channels, listed
 from skipless.errors import InputError
 from skipless.nn.modes import evaluating
+from skipless.nn.precision import quickly
 from skipless.scores import accuracy, compare
 from skipless.training.hardware import best_device, logits_of, outputs_of, placed
 from skipless.zoo.models import Classifier
@@ -64,7 +65,8 @@ def _check_normalisation(teacher: Classifier, images: Images, logits: Tensor, la
         if other != own:
             view = images.part(slice(None))
             view.preprocessing = other
-            trials.append((compare(logits, logits_of(teacher.model, view)[0], labels), other))
+            with quickly(best_device()):
+                trials.append((compare(logits, logits_of(teacher.model, view)[0].float(), labels), other))
     best, other = min(trials, key=lambda trial: trial[0].drop)
     chance = 100 / logits.shape[1]
     if -best.drop > CLEARLY * max(1.0, best.standard_error) and accuracy(logits, labels) - best.drop > chance + 20:

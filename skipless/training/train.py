@@ -15,6 +15,7 @@ from skipless.deploy.runtime import Session
 from skipless.errors import InputError
 from skipless.methods.base import Method
 from skipless.methods.combining import from_specs
+from skipless.nn.joints import gates_in
 from skipless.nn.modes import looks_untrained
 from skipless.scores import accuracy
 from skipless.training import regimes
@@ -68,6 +69,7 @@ def train(options: RunOptions) -> dict[str, Any]:
             (logits,), labels = outputs_of([Session(file.content).logits], splits.quote)
             assert labels is not None
             report["result"] |= {"name": options.model.name, "accuracy": accuracy(logits, labels)}
+            report["result"] |= {"gates": gates_in(classifier.model)}
             report["data"], report["limits"] = data_facts(source, splits), {"budget": None, "max_drop": 1.0}
             report["training"] = {"methods": sorted(options.methods), **asdict(course.clock.spent)}
             report["training"]["curves"] = {"Training": course.curve} if course.curve else {}

@@ -29,26 +29,26 @@ def repvgg(variant: str, num_classes: int = 1000) -> nn.Module:
     depths, factor, last, groups = REPVGG[variant]
     widths = [int(64 * factor), int(128 * factor), int(256 * factor), int(512 * last)]
     inputs, number = min(64, widths[0]), 0
-    stages = [PlainBlock.of([Branches(_shape(3, inputs, 2))], True)]
+    stages = [PlainBlock.of([Branches(_shape(3, inputs, 2))], [nn.ReLU()])]
     for depth, width in zip(depths, widths, strict=True):
         layers = []
         for position in range(depth):
             number += 1
             layers.append(Branches(_shape(inputs, width, 1 if position else 2, 1 if number % 2 else groups)))
             inputs = width
-        stages.append(PlainBlock.of(layers, True))
+        stages.append(PlainBlock.of(layers, [nn.ReLU()] * depth))
     return _classifier(stages, inputs, num_classes)
 
 
 def diracnet(depth: int, num_classes: int = 1000) -> nn.Module:
     """Zagoruyko and Komodakis, 2017, in its second version."""
     inputs = 64
-    stem = PlainBlock.of([nn.Conv2d(3, inputs, 7, 2, 3, bias=False)], True, [nn.BatchNorm2d(inputs)])
+    stem = PlainBlock.of([nn.Conv2d(3, inputs, 7, 2, 3, bias=False)], [nn.ReLU()], [nn.BatchNorm2d(inputs)])
     layers: list[nn.Module] = [stem]
     for count, width in zip(DIRACNET[depth], (64, 128, 256, 512), strict=True):
         convs = [DiracConv2d(_shape(width if position else inputs, width)) for position in range(count)]
         layers.append(nn.MaxPool2d(2) if len(layers) > 1 else nn.MaxPool2d(3, 2, 1))
-        layers.append(PlainBlock.of(convs, True, [nn.BatchNorm2d(width) for _ in convs]))
+        layers.append(PlainBlock.of(convs, [nn.ReLU()] * count, [nn.BatchNorm2d(width) for _ in convs]))
         inputs = width
     return _classifier(layers, inputs, num_classes)
 

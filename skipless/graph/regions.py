@@ -1,0 +1,136 @@
+"""The stretches of a traced network that fork and join again, each as one ResidualBlock."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, fx
+
+from skipless.errors import InputError, gist
+from skipless.graph.circuit import Sum, Term, Value
+from skipless.graph.operators import ACTIVATION, ADD, ATTENTION, UPSAMPLING, is_a, label
+from skipless.graph.reading import Reader
+from skipless.graph.rewriting import Replacement
+from skipless.graph.skips import between, block_name, forks
+from skipless.graph.threading import CannotCarry, threaded
+from skipless.graph.trace import common_owner, computed, full_path, owners, readers, section, sources
+from skipless.graph.views import Unreadable
+from skipless.nn.blocks import ResidualBlock, Shortcut
+from skipless.nn.modes import EXACT, noise_like, relative_error
+
+
+@dataclass(frozen=True)
+class Region:
+    fork: fx.Node
+    nodes: list[fx.Node]  # After the fork, in order, up to the last join.
+
+    @property
+    def join(self) -> fx.Node:
+        return self.nodes[-1]
+
+    @property
+    def end(self) -> fx.Node:
+        """The activation after the join if there is one, else the join."""
+        after = readers(self.join)
+        return after[0] if len(after) == 1 and is_a(after[0], ACTIVATION - {"sigmoid", "tanh"}) else self.join
+
+    @property
+    def owner(self) -> str:
+        return next(reversed(owners(self.join)), "") if is_a(self.join, ADD) else common_owner(self.nodes)
+
+    @property
+    def name(self) -> str:
+        return full_path(self.join, self.owner) or block_name(self.nodes, self.join)
+
+
+def regions_in(graph: fx.GraphModule) -> list[Region]:
+    """The outermost ones, in order."""
+    order = {node: position for position, node in enumerate(computed(graph))}
+    regions: list[Region] = []
+    inside: set[fx.Node] = set()
+    for join, fork in reversed(forks(graph).items()):
+        if join not in inside:
+            while fork.meta["shape"] is None:  # The parts of a split.
+                fork = sources(fork)[0]
+            regions.insert(0, Region(fork, sorted(between(fork, join), key=order.__getitem__)))
+            inside |= set(regions[0].nodes)
+    return regions
+
+
+@torch.no_grad()
+def read_block(graph: fx.GraphModule, region: Region, like: Tensor) -> ResidualBlock:
+    """The block that computes what this region's nodes do, in the type of `like`."""
+    _check_kind(region)
+    try:
+        reader = Reader(graph, like)
+        start, total = reader.read(region.fork, region.nodes)
+        branch, shortcut = _parted(start, total)
+        last = [] if region.end is region.join else [reader.activation(region.end)]
+        convs, joints, sizes = threaded(branch.as_value(last))
+        block = ResidualBlock(convs, joints, shortcut, start.signed, start.size, sizes)
+        x = noise_like(like.new_empty(region.fork.meta["shape"]))
+        x = x if start.signed else x.relu()
+        if relative_error(block(x), section(graph, [region.fork], region.end)(x.clone())) > EXACT:
+            raise Unreadable("it pads, pools or scales in a way that is not the same at every pixel")
+    except (Unreadable, CannotCarry, RuntimeError, TypeError) as reason:
+        raise InputError(
+            f"Cannot make {region.name} plain: {gist(reason)}. skipless converts blocks of convolutions, pools, "
+            "normalisation, activations and gates. Replace that layer, or give the part of the network before it."
+        ) from reason
+    return block
+
+
+def _check_kind(region: Region) -> None:
+    attention = [node for node in region.nodes if is_a(node, ATTENTION)]
+    if attention or len(region.fork.meta["shape"]) == 3:
+        what = f"holds attention ({label(attention[0])})" if attention else "works on tokens"
+        raise InputError(
+            f"{region.name} {what}, as a transformer does, and that has no plain form. Give a convolutional network."
+        )
+    if upsampling := [node for node in region.nodes if is_a(node, UPSAMPLING)]:
+        raise InputError(
+            f"{label(region.join)} joins a long skip across {label(upsampling[-1])}, as in a U-Net or a feature "
+            "pyramid, and one chain cannot hold maps of two sizes. Give the encoder alone."
+        )
+    if len(region.fork.meta["shape"]) != 4:
+        raise InputError(f"{label(region.join)} joins tensors that are no feature maps. Give the convolutional part.")
+    inside = set(region.nodes)
+    if shared := [node for node in region.nodes[:-1] if not set(readers(node)) <= inside]:
+        raise InputError(
+            f"{label(shared[0])} is read outside its block {region.name} too. Take outputs from the ends of blocks."
+        )
+
+
+def _parted(start: Value, total: Sum) -> tuple[Sum, Shortcut]:
+    """The branch, and as the shortcut all that only resamples the input and mixes its channels."""
+    routes = [(term, _resampling(start, term)) for term in total.terms]
+    short = sorted(((term, first) for term, first in routes if first), key=lambda route: route[0].weight.shape[1])
+    short = [route for route in short[: len(routes) - 1] if route[1].window == short[0][1].window]
+    matrix, bias = total.bias.new_zeros(total.channels, start.channels), torch.zeros_like(total.bias)
+    for term, first in short:
+        own = term.matrix(total.channels)
+        matrix += own if first is term else own @ first.matrix(term.source.channels)
+        bias.index_add_(0, term.rows, term.bias)
+    window = short[0][1].window if short else None
+    stride = (
+        window.stride
+        if window
+        else (math.ceil(start.size[0] / total.size[0]), math.ceil(start.size[1] / total.size[1]))
+    )
+    others = [term for term in total.terms if not any(term is other for other, _ in short)]
+    return replace(total, terms=others), Shortcut(matrix, bias, stride, bool(window and window.averages))
+
+
+def _resampling(start: Value, term: Term) -> Term | None:
+    """If this term is a shortcut, the one in it that reads the input."""
+    if term.source is start:
+        return term if term.pointwise or term.window.averages else None
+    made = term.source.made
+    if term.pointwise and term.window.stride == (1, 1) and made and not (term.source.parts or made.shifted):
+        simple = len(made.terms) == 1 and made.terms[0].weight.shape[1] == 1 and made.terms[0].source is start
+        return _resampling(start, made.terms[0]) if simple else None
+    return None
+
+
+def blocks_in(graph: fx.GraphModule, like: Tensor) -> list[Replacement]:
+    return [(region.fork, region.end, read_block(graph, region, like)) for region in regions_in(graph)]

@@ -1,0 +1,61 @@
+"""Alternating least squares for a block's last hidden layer, which frees its channels from being the teacher's."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
+
+from skipless.narrowing.calibration import STORED
+from skipless.narrowing.flow import Flow, passed_through
+from skipless.narrowing.pixels import Pixels, as_kernel
+from skipless.narrowing.regression import Regression, gram
+from skipless.nn.blocks import PlainBlock
+from skipless.nn.convs import bias_of, conv_with
+from skipless.nn.joints import applied
+from skipless.nn.precision import quick_copy
+
+COHERENCE = 0.3  # How alike the changes at neighbouring pixels are taken to be.
+DAMPING = 0.1
+SCALING_ROWS = 4096
+
+
+def alternated(block: PlainBlock, regression: Regression, pixels: Pixels, flow: Flow, metric: Tensor) -> nn.Conv2d:
+    """The last hidden convolution, regressed on the values that would best cancel the block's error.
+
+    `regression` holds the patches that it reads at `pixels`.
+    """
+    *earlier, hidden, last = block.convs
+    reader, final = (quick := quick_copy(block, flow.device)).convs[-1], quick.joints[-1]
+    weighted = (metric.T @ last.weight.flatten(1)).view_as(last.weight)
+    backwards = (metric @ weighted.flatten(1)).view_as(weighted).to(reader.weight)
+
+    def through(conv: nn.Conv2d) -> Iterator[tuple[Tensor, Tensor]]:
+        chain = PlainBlock.of([*earlier, conv], block.joints[:-1])
+        return ((maps, applied(final, reader(maps))) for maps in passed_through(chain, flow.student.maps))
+
+    pulls, active, outputs = [], [], list[Tensor]()
+    for number, ((maps, output), wanted) in enumerate(zip(through(hidden), flow.teacher.maps, strict=True)):
+        pull = conv2d_input(maps.shape, backwards, wanted.to(output) - output, last.stride, last.padding, last.dilation)
+        active.append((pixels.of_batch(number, maps) > 0).to(STORED))
+        pulls.append(pixels.of_batch(number, pull).to(STORED) * active[-1])
+        outputs += [output] if sum(each[:, 0].numel() for each in outputs) < SCALING_ROWS else []
+        if pixels.ends[number] >= len(regression.rows):
+            break
+    taps, summed = weighted.flatten(2), weighted.sum((2, 3))
+    curvature = torch.einsum("oit,ojt->ij", taps, taps).lerp(summed.T @ summed, COHERENCE) * gram(torch.cat(active))
+    curvature.diagonal().mul_(1 + DAMPING).add_(1e-3 * curvature.diagonal().mean() + 1e-30)
+    inverse = torch.linalg.inv(curvature)
+    weights, bias = (part @ inverse for part in regression.fit(torch.cat(pulls)))
+
+    def moved(share: float) -> nn.Conv2d:
+        return conv_with(hidden.weight + share * as_kernel(weights, hidden), bias_of(hidden) + share * bias, hidden)
+
+    # The solve left out how pixels and ReLUs interact, so the size of the change is one more least-squares fit.
+    products = torch.zeros(2, 2, device=flow.device)
+    for output, (_, trial), wanted in zip(outputs, through(moved(0.5)), flow.teacher.maps, strict=False):
+        changes = (
+            torch.stack([trial - output, wanted.to(output) - output]).movedim(2, -1).flatten(1, 3).float() @ metric
+        )
+        products += changes.flatten(1) @ changes.flatten(1).T
+    return moved(0.5 * (products[0, 1] / (products[0, 0] + 1e-30)).clamp(0, 2.5).item())

@@ -1,0 +1,86 @@
+"""The teacher's and the student's feature maps as they move through the networks, in bounded memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import Tensor, nn
+
+from skipless.graph.anatomy import Anatomy
+from skipless.graph.trace import computed, section, sources
+from skipless.narrowing.calibration import STORED
+from skipless.nn.precision import quick_copy, quick_type, quickly
+
+MOST_VALUES = 200_000_000  # In one network's maps at one place.
+
+Function = Callable[[Tensor], Tensor]
+
+
+class Stream:
+    """One network's maps. Early layers have many pixels and need few images, so images join when a layer asks."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        self.inputs = inputs
+        self.maps: list[Tensor] = []
+        self.steps: list[Function] = []
+
+    def advance(self, step: Function | None, now: Function | None = None) -> None:
+        """Move on by `step`; `now` does the same for the maps that are held, and may look at them."""
+        if step is None:
+            return
+        self.steps.append(step)
+        self.maps[:] = _packed(self.maps, [now or step])
+
+    def hold(self, least: int, most: int) -> None:
+        del self.maps[most:]
+        self.maps += _packed(self.inputs[len(self.maps) : least], self.steps)
+
+
+class Flow:
+    def __init__(self, inputs: list[Tensor]) -> None:
+        self.teacher, self.student = Stream(inputs), Stream(inputs)
+        self.inputs, self.device = inputs, inputs[0].device
+
+    def room(self, values: int) -> list[int]:
+        """The sizes of the batches that can be held where an image's maps have this many values."""
+        return [len(batch) for batch in self.inputs[: max(1, MOST_VALUES // (values * len(self.inputs[0])))]]
+
+    def hold(self, least: int, most: int) -> None:
+        for stream in (self.teacher, self.student):
+            stream.hold(least, most)
+
+
+def between(anatomy: Anatomy, reached: str | None, path: str, skipping: bool = False) -> Function | None:
+    """The layers after the block `reached` and before the one at `path`; with `skipping`, not the blocks among them."""
+    start = next(computed(anatomy.graph)) if reached is None else anatomy.nodes[reached]
+    if (end := sources(anatomy.nodes[path])[0]) is start:
+        return None
+    part = section(anatomy.graph, [start], end)
+    for node in [node for node in part.graph.nodes if skipping and node.target in anatomy.nodes]:
+        node.replace_all_uses_with(node.args[0])
+        part.graph.erase_node(node)
+    part.recompile()
+
+    def run(x: Tensor) -> Tensor:
+        with quickly(anatomy.device):
+            return part(x.to(anatomy.dtype, copy=True))
+
+    return run
+
+
+def passed_through(module: nn.Module, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+    quick = None
+    for batch in batches:
+        quick = quick_copy(module, batch.device) if quick is None else quick
+        yield quick(batch.to(quick_type(batch.device)))
+
+
+def _packed(batches: list[Tensor], steps: list[Function]) -> list[Tensor]:
+    """The batches after these steps, as parts of one tensor: kept apart, they would fragment the heap by gigabytes."""
+    sizes, parts = [len(batch) for batch in batches], list[Tensor]()
+    for number, x in enumerate(batches):
+        for step in steps:
+            x = step(x.to(quick_type(x.device)))
+        parts = parts or list(
+            x.new_empty(sum(sizes), *x.shape[2:], x.shape[1], dtype=STORED).movedim(-1, 1).split(sizes)
+        )
+        parts[number].copy_(x)
+    return parts

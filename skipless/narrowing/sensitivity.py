@@ -1,0 +1,50 @@
+"""How much an error inside the teacher moves its output."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from skipless.graph.anatomy import Anatomy
+from skipless.narrowing.regression import gram, root_of
+from skipless.nn.modes import tensors_in, watching
+from skipless.nn.precision import quickly
+
+SHRINKAGE = 0.2
+COHERENCE = 0.15  # The share of an error that is the same in all of an image's pixels, and so does not average out.
+ROWS = 16_384
+
+Metrics = dict[str, list[Tensor]]
+
+
+def error_metrics(anatomy: Anatomy, batches: Sequence[Tensor]) -> Metrics:
+    """For each block's hidden convolutions and then its sum, the M for which an error e in a pixel costs ‖e·M‖².
+
+    M·Mᵀ is the second moment of the gradient of a random projection of the output, shrunk towards its diagonal.
+    """
+    layers = {path: [*anatomy.block(path).convs[:-1], anatomy.block(path).sum] for path in anatomy.nodes}
+    moments: dict[nn.Module, Tensor] = {}
+    values: dict[nn.Module, Tensor] = {}
+    generator, watched = torch.Generator().manual_seed(0), [layer for each in layers.values() for layer in each]
+    # A backward pass holds every layer's maps at once.
+    batches = [part for batch in batches for part in batch.chunk(4)]
+    for batch in batches:
+        noting = watching(watched, lambda layer, _, output: values.update({layer: output}))
+        with torch.enable_grad(), noting, quickly(anatomy.device):
+            outputs = tensors_in(anatomy.graph(batch.to(anatomy.dtype, copy=True).requires_grad_().clone()))
+        outputs = [output for output in outputs if output.requires_grad]
+        directions = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+        gradients = torch.autograd.grad(outputs, list(values.values()), directions)
+        for layer, gradient in zip(values, gradients, strict=True):
+            pixels = gradient.movedim(1, -1).flatten(0, 2)
+            moment = gram(pixels[:: 1 + len(pixels) * len(batches) // ROWS | 1]) * gradient[0, 0].numel()
+            together = gradient.sum((2, 3), dtype=torch.float32).square().sum(1).mean()
+            moment *= 1 - COHERENCE + COHERENCE * together / (moment.trace() + 1e-30)
+            moments[layer] = moments[layer].add_(moment) if layer in moments else moment
+        values.clear()
+    return {path: [_root(moments.pop(layer) / len(batches)) for layer in each] for path, each in layers.items()}
+
+
+def _root(moment: Tensor) -> Tensor:
+    diagonal = moment.diagonal() + 0.01 * moment.diagonal().mean()
+    return root_of((1 - SHRINKAGE) * moment + SHRINKAGE * diagonal.diag())

@@ -1,0 +1,160 @@
+"""A teacher and its images, checked before `convert` or `distill` does anything slow."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from skipless.checkpoint.manifest import describe
+from skipless.data.classes import ClassMap
+from skipless.data.images import FEWEST_IMAGES, Splits, split
+from skipless.data.sources import Source, class_names, find_data
+from skipless.deploy.export import Exported, to_onnx
+from skipless.errors import InputError
+from skipless.graph.anatomy import Anatomy, dissect
+from skipless.graph.trace import trace
+from skipless.methods.base import Method
+from skipless.methods.combining import from_specs
+from skipless.methods.part import Choice
+from skipless.methods.starts import cut_student
+from skipless.narrowing.allocation import even_plan
+from skipless.narrowing.calibration import MOST_IMAGES
+from skipless.narrowing.ladder import top_of
+from skipless.narrowing.stand_ins import with_stand_ins
+from skipless.narrowing.warm_start import stood_in_for
+from skipless.training.console import say
+from skipless.training.hardware import best_device, placed
+from skipless.training.options import DistillOptions
+from skipless.training.run_folder import check_out, data_digest, weights_digest
+from skipless.training.subject import matched_classes
+from skipless.training.teacher_check import check_teacher, sample_of
+from skipless.zoo.heads import reset_head
+from skipless.zoo.models import Classifier, open_teacher
+
+
+@dataclass
+class Job:
+    """A distillation whose input has been checked."""
+
+    options: DistillOptions
+    method: Method  # Never prepared: each student makes its own.
+    teacher: Classifier
+    identity: dict[str, Any]
+    source: Source | None = None
+    splits: Splits | None = None
+    class_mapping: str = "no labels"
+
+    @property
+    def keeps_layers(self) -> bool:
+        """Whether the student has the teacher's own layers, whatever the budget above 1."""
+        return not self.method.warm or self.method.maker(Choice.SKIPS) is not None
+
+    def take_teacher(self) -> None:
+        """Everything that can fail on this teacher, so that it fails before training does."""
+        example = self.teacher.preprocessing.example().to(best_device())
+        self.anatomy: Anatomy = dissect(placed(self.teacher.model), example)
+        self.top = top_of(self.anatomy, example, self.options.chip, self.options.drop_gates)[0]
+        describe(trace(cut_student(self.anatomy), example))
+        placed(self.anatomy.model)
+
+    def outline(self) -> Anatomy:
+        """The teacher as a narrowed student is planned on it."""
+        return with_stand_ins(self.anatomy, [], stood_in_for(self.options.drop_gates))
+
+    def exported(self, network: nn.Module) -> Exported:
+        return to_onnx(network, self.teacher.preprocessing.example(), self.options.shipping.opset, self.teacher.about())
+
+
+def checked_job(options: DistillOptions) -> Job:
+    method = from_specs(options.specs, init=options.init, budget=options.budget or 1.0)
+    check_out(options)
+    source = None if options.data is None else find_data(options.data)
+    teacher = open_teacher(options.model, source)
+    job = Job(options, method, teacher, _identity(options, teacher, source), source)
+    classes = None if source is None else _fit_classes(job, source)
+    job.take_teacher()
+    if not job.anatomy.nodes and (job.keeps_layers or (options.budget or 1) < min(1, job.top.ratio)):
+        raise InputError(
+            f"{options.model.name} folds into a plain network exactly, so there is nothing to train. Drop --budget, "
+            "--init and --method."
+        )
+    narrows = not job.top.fits(options.budget or math.inf)
+    if source is None:
+        if options.shipping.int8:
+            raise InputError("INT8, which an Ethos-U target needs too, is calibrated on images. Add --data DIR.")
+        if narrows:
+            cause = job.top.obstacle or f"The exact conversion costs {job.top.ratio:.2f} times the teacher."
+            raise InputError(f"{cause} A narrowed network needs images. Add --data DIR; they need no labels.")
+        return job
+    if narrows and ((options.budget or 1) < 1 or not job.keeps_layers):
+        even_plan(job.outline(), options.budget or job.top.rungs(())[0], options.chip)
+    # Telling whether a student is within a point takes more images than ranking two sets of weights.
+    share, most = (0.2, 5000) if options.budget is None and not job.keeps_layers else (0.1, 2000)
+    job.splits = split(
+        source, teacher.preprocessing, classes, share, most, MOST_IMAGES if options.command == "convert" else None
+    )
+    if len(job.splits.fit) < FEWEST_IMAGES and (
+        narrows or options.finetune or job.keeps_layers or options.shipping.int8
+    ):
+        raise InputError(f"{source.name} leaves {len(job.splits.fit)} images to fit on. Give a few hundred or more.")
+    if not options.finetune:
+        check_on_data(job, job.splits)
+    return job
+
+
+def _identity(options: DistillOptions, teacher: Classifier, source: Source | None) -> dict[str, Any]:
+    return {
+        "command": "distill",
+        "teacher": weights_digest(teacher.model),
+        "set of images": data_digest(source),
+        "preprocessing": teacher.preprocessing.as_dict(),
+        "--budget": options.budget,
+        "--init": options.init,
+        "--method": sorted(options.methods),
+        "--finetune": options.finetune,
+        "--only-these-classes": options.only_these_classes,
+        "--ignore-labels": options.ignore_labels,
+        "--max-sram": options.max_sram,
+        "--drop-gates": options.drop_gates or None,
+    }
+
+
+def _fit_classes(job: Job, source: Source) -> ClassMap | None:
+    """Make the teacher's outputs and the data's classes agree."""
+    options, teacher = job.options, job.teacher
+    folders = [] if options.ignore_labels else class_names(source.train)
+    if len(folders) < 2 and (options.finetune or options.only_these_classes):
+        raise InputError(
+            f"That option needs two or more class folders, and {source.name} has {len(folders)}. Make one a class."
+        )
+    if not folders and options.init != "teacher":
+        raise InputError(
+            f"--init {options.init} trains on labels, and there are none. Use one folder a class, or --init teacher."
+        )
+    if not folders and not job.method.taught:
+        raise InputError(
+            f"--method {options.methods[0]} trains on labels, and there are none. Use one folder a class, or add "
+            "--method residual-distillation."
+        )
+    if options.finetune:
+        classes = ClassMap(folders, "fine-tuned to the folders")
+        reset_head(teacher.head, len(folders))
+    else:
+        folders = folders or ([] if options.ignore_labels else class_names(source.validation))
+        if (matched := matched_classes(teacher, folders, options.only_these_classes)) is None:
+            return None
+        classes = matched
+    teacher.classes, job.class_mapping = classes.names, classes.how
+    return classes
+
+
+def check_on_data(job: Job, splits: Splits) -> None:
+    only_validation_has_labels = splits.fit.labels is None and splits.quote.labels is not None
+    sample, kind = (
+        (sample_of(splits.quote), "validation") if only_validation_has_labels else (sample_of(splits.fit), "training")
+    )
+    score = check_teacher(job.teacher, sample) if len(sample) >= FEWEST_IMAGES else None
+    scored = "not scored" if score is None else f"{score:.1f}% on {len(sample)} {kind} images"
+    say(f"Teacher {job.options.model.name}: {scored}; {job.teacher.outputs} classes, {job.class_mapping}.")
+    say(f"Input: {job.teacher.preprocessing}.")
