@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# The runs behind docs/benchmarks.md, about 90 minutes on two cores.
-# Usage: benchmarks.sh CIFAR10_FOLDER TEACHERS_FOLDER IMAGENETTE_FOLDER OUT [NAME...]
+# The runs behind docs/benchmarks.md, about three hours on two cores.
+# Usage: benchmarks.sh CIFAR10_FOLDER TEACHERS_FOLDER IMAGENETTE_FOLDER IMAGENET_MINI_FOLDER OUT [NAME...]
 set -uo pipefail
-cifar=$1 teachers=$2 imagenette=$3 out=$4
-shift 4
+cifar=$1 teachers=$2 imagenette=$3 mini=$4 out=$5
+shift 5
 wanted=" $* "
 mkdir -p "$out"
 
@@ -22,9 +22,19 @@ print(f"Exit status {status}, {time.monotonic() - start:.0f} s, peak memory {pea
 PYTHON
 }
 
+for row in 20:1 56:1 56:1.4; do
+    weights=$teachers/cifar10-resnet${row%:*}.th
+    run "convert-cifar${row/:/-}" convert "cifar_resnet${row%:*}" --weights "$weights" --data "$cifar" --budget "${row#*:}"
+done
+for row in 50:1 18:1.45 50:1.9; do
+    run "convert-resnet${row/:/-}" convert "resnet${row%:*}.tv_in1k" --data "$mini" --budget "${row#*:}"
+done
+run convert-imagenette convert resnet50.tv_in1k --data "$imagenette" --only-these-classes --budget 1
+run finetuned distill --teacher resnet50 --data "$imagenette" --finetune --budget 1 --time 20m
+
 run digits-teacher train --model cifar_resnet20 --data digits --time 30s
 run digits distill --teacher "$out/digits-teacher" --data digits --budget 1 --time 30s
-run resnet50-exact distill --teacher resnet50
+run resnet50-exact convert resnet50
 for depth in 20 56; do
     teacher=(--teacher "cifar_resnet$depth" --weights "$teachers/cifar10-resnet$depth.th" --data "$cifar")
     run "cifar$depth" distill "${teacher[@]}" --budget 1 --time 10m

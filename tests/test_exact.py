@@ -12,6 +12,7 @@ from timm.layers import BlurPool2d, Conv2dSame, DropPath
 from torch import nn
 
 import skipless
+from skipless.graph.anatomy import dissect
 from skipless.graph.cost import graph_cost
 from skipless.graph.skips import forks
 from skipless.graph.trace import trace
@@ -153,6 +154,12 @@ def test_blocks_of_every_kind_convert_exactly(data, inputs, outputs, stride, dep
     before = data.draw(st.sampled_from([nn.Identity, nn.ReLU, nn.ReLU6]))()
     model = randomised(nn.Sequential(before, data.draw(any_blocks(inputs, outputs, stride, depth))))
     assert_converts(model, (inputs, data.draw(st.integers(5, 9)), data.draw(st.integers(5, 9))))
+
+
+def test_a_pooled_shortcut_on_an_odd_map_is_still_a_shortcut():
+    model = randomised(timm.create_model("resnet10t"))
+    assert_converts(model, (3, 44, 44))
+    assert dissect(model, torch.zeros(1, 3, 44, 44)).block("layer2.0").shortcut.pooled
 
 
 def test_values_far_above_six_pass_relu6():

@@ -26,6 +26,7 @@ from skipless.zoo.cifar import CifarResNet
         ("tresnet_m", 18, 3),
         ("ghostnet_100", 11, 5),
         ("torchvision:densenet121", 0, 58),
+        ("res2net50_26w_4s", 36, 4),
     ],
 )
 def test_counts_in_published_models(name, identity, other):

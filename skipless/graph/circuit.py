@@ -197,7 +197,12 @@ class Sum:
         if stride == (1, 1):
             return self
         kernel = torch.ones(stride if averages else (1, 1), dtype=self.bias.dtype)
-        return self.filtered(kernel / kernel.numel(), (0, 0), Window(stride, averages=averages))
+        # A 2×2 window that hangs over the border averages what is left, which is the border twice.
+        padding = "replicate" if averages and not self.tiles(stride) else None
+        return self.filtered(kernel / kernel.numel(), (0, 0), Window(stride, padding=padding, averages=averages))
+
+    def tiles(self, stride: Pair) -> bool:
+        return not any(side % step for side, step in zip(self.size, stride, strict=True))
 
 
 def values_behind(result: Value) -> list[Value]:

@@ -12,6 +12,7 @@ from skipless.graph.threading import CannotCarry, threaded
 from skipless.nn.blocks import PlainBlock, ResidualBlock
 from skipless.nn.convs import block_diagonal
 from skipless.nn.joints import parts_of
+from skipless.nn.modes import EXACT, noise_like, relative_error
 
 
 def exact_network(anatomy: Anatomy) -> nn.Module:
@@ -37,7 +38,11 @@ def exact_block(block: ResidualBlock) -> PlainBlock:
     assert value.made is not None
     value.made += _shortcut(block, Sum.of(x, block.shortcut.bias))
     convs, joints, _ = threaded(value)
-    return PlainBlock.of(convs, joints).to(device)
+    plain, probe = PlainBlock.of(convs, joints).eval(), noise_like(convs[0].weight.new_empty(1, x.channels, *x.size))
+    probe = probe if x.signed else probe.relu()
+    if relative_error(plain(probe), block(probe)) > EXACT:
+        raise CannotCarry("its shortcut treats the border in a way that no convolution does")
+    return plain.to(device)
 
 
 def _shortcut(block: ResidualBlock, x: Sum) -> Sum:
@@ -56,7 +61,7 @@ def _shortcut(block: ResidualBlock, x: Sum) -> Sum:
     if len(block.convs) == 1:  # The two become one kernel, which keeps its groups if the shortcut stays within them.
         own = [rows.chunk(last.groups, 1)[group] for group, rows in enumerate(matrix.chunk(last.groups))]
         matrix, groups = (torch.cat(own), last.groups) if torch.equal(block_diagonal(own), matrix) else (matrix, 1)
-    if last.stride != shortcut.stride or last.stride == (1, 1):
+    if last.stride != shortcut.stride or last.stride == (1, 1) or (shortcut.pooled and not x.tiles(last.stride)):
         return x.resampled(shortcut.stride, shortcut.pooled).convolved(matrix, shortcut.bias, groups, Window())
     kernel = torch.ones(shortcut.stride if shortcut.pooled else (1, 1)).to(matrix)
     weight, _ = centred_kernel(matrix * kernel / kernel.numel(), (1, 1), (0, 0))

@@ -46,7 +46,7 @@ def _activation(graph: fx.GraphModule, fork: fx.Node, join: fx.Node) -> Replacem
 
 
 def _gate(graph: fx.GraphModule, fork: fx.Node, join: fx.Node, nodes: set[fx.Node]) -> Replacement | None:
-    if fork not in sources(join) or len(fork.meta["shape"] or ()) != 4 or fork.meta["shape"] != join.meta["shape"]:
+    if fork not in sources(join) or len(fork.meta["shape"]) != 4 or fork.meta["shape"] != join.meta["shape"]:
         return None
     (scale,) = set(sources(join)) - {fork}
     scale = sources(scale)[0] if is_a(scale, {"expandas", "expand"}) else scale

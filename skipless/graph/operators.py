@@ -58,7 +58,9 @@ def is_per_channel(node: fx.Node) -> bool:
 
 
 def is_linear(node: fx.Node) -> bool:
-    return is_per_channel(node) or is_a(node, CONV | AVERAGE | _PADDING | _ZEROS | CONCATENATE | {"getitem"})
+    return is_per_channel(node) or is_a(
+        node, CONV | AVERAGE | _PADDING | _ZEROS | CONCATENATE | {"getitem", "split", "chunk"}
+    )
 
 
 def is_spatial(node: fx.Node) -> bool:

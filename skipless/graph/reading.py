@@ -155,11 +155,9 @@ class Reader:
         kernel, stride, offsets = _both(kernel), _both(stride or kernel), _offsets(planes, margins)
         if not is_a(node, ops.AVERAGE):
             return _largest(planes.sum, kernel, offsets).resampled(stride)
-        tiles = kernel == stride and offsets == (0, 0) and not planes.padding
-        if tiles and not any(side % step for side, step in zip(planes.sum.size, stride, strict=True)):
+        if kernel == stride and offsets == (0, 0) and not planes.padding:
             return planes.sum.resampled(stride, averages=True)
-        # A 2×2 window that hangs over the border averages what is left, which is the border twice.
-        window = Window(stride, padding="replicate" if tiles else planes.padding or "zeros")
+        window = Window(stride, padding=planes.padding or "zeros")
         return planes.sum.filtered(self.like.new_full(kernel, 1 / (kernel[0] * kernel[1])), offsets, window)
 
     def _jointed(self, node: fx.Node) -> Sum:

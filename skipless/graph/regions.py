@@ -50,8 +50,6 @@ def regions_in(graph: fx.GraphModule) -> list[Region]:
     inside: set[fx.Node] = set()
     for join, fork in reversed(forks(graph).items()):
         if join not in inside:
-            while fork.meta["shape"] is None:  # The parts of a split.
-                fork = sources(fork)[0]
             regions.insert(0, Region(fork, sorted(between(fork, join), key=order.__getitem__)))
             inside |= set(regions[0].nodes)
     return regions

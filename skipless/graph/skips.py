@@ -54,7 +54,7 @@ def skips_in(graph: fx.GraphModule, element_size: int = 4) -> list[Skip]:
             branch, shortcut = sorted(between(fork, node) - {node}, key=order.__getitem__), []
             grows = is_a(node, CONCATENATE) and fork in sources(node) and not all(map(is_linear, branch))
             kind = "concatenation" if grows else None
-        if kind and fork.meta["shape"]:
+        if kind:
             shape, name = fork.meta["shape"][1:], block_name(branch, node)
             skips.append(Skip(name, kind, shape, math.prod(shape) * element_size, fork, node, branch, shortcut))
     within = {node for skip in skips if skip.kind != "concatenation" for node in (*skip.branch, *skip.shortcut)}
@@ -62,7 +62,7 @@ def skips_in(graph: fx.GraphModule, element_size: int = 4) -> list[Skip]:
 
 
 def forks(graph: fx.GraphModule) -> dict[fx.Node, fx.Node]:
-    """For each node that joins computed tensors, the last node that all its paths pass through."""
+    """For each node that joins computed tensors, the last tensor that all its paths pass through."""
     _reuse_concatenations(graph)
     order = {node: position for position, node in enumerate(computed(graph))}
     dominators: dict[fx.Node, fx.Node] = {}
@@ -73,7 +73,11 @@ def forks(graph: fx.GraphModule) -> dict[fx.Node, fx.Node]:
             frontier = (frontier - {latest}) | {dominators[latest]}
         if frontier:
             dominators[node] = frontier.pop()
-    return {node: fork for node, fork in dominators.items() if len(sources(node)) > 1}
+
+    def tensor_before(node: fx.Node) -> fx.Node:
+        return dominators[node] if dominators[node].meta["shape"] is not None else tensor_before(dominators[node])
+
+    return {node: tensor_before(node) for node in dominators if len(sources(node)) > 1}
 
 
 def _reuse_concatenations(graph: fx.GraphModule) -> None:
@@ -103,7 +107,7 @@ def _kind(shortcut: list[fx.Node], fork: fx.Node, join: fx.Node) -> str:
         return "projection"
     if all(map(is_per_channel, shortcut)):
         return "identity"
-    if fork.meta["shape"][1] != join.meta["shape"][1]:
+    if fork.meta["shape"][1:2] < join.meta["shape"][1:2]:
         return "zero-padding"
     return "pooling" if fork.meta["shape"] != join.meta["shape"] or is_a(shortcut[0], AVERAGE) else "identity"
 

@@ -47,7 +47,8 @@ class Shortcut(nn.Module):
     def resample(self, x: Tensor) -> Tensor:
         if self.stride == (1, 1):
             return x
-        return F.avg_pool2d(x, self.stride) if self.pooled else x[:, :, :: self.stride[0], :: self.stride[1]]
+        rows, columns = self.stride
+        return F.avg_pool2d(x, self.stride, ceil_mode=True) if self.pooled else x[:, :, ::rows, ::columns]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.mix(self.resample(x)) if self.mixes else self.resample(x)
