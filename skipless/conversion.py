@@ -58,8 +58,9 @@ def convert(
 def chip_for(target: Target | None, max_sram: float | None) -> Chip:
     if target is None:
         return Chip(sram_kib=max_sram)
-    # Vela runs each group of a convolution apart and joins the results, which holds them all in memory.
-    return Chip(target.channel_step, target.width_step or 1, max_sram, splits=target.vela is None)
+    splits = target.vela is None  # Vela runs each group of a convolution apart, and joins the results.
+    ceilings = splits and "Min" in (target.operators or ["Min"])
+    return Chip(target.channel_step, target.width_step or 1, max_sram, splits, ceilings)
 
 
 def _plain(
@@ -79,11 +80,10 @@ def _plain(
         raise InputError(f"{cause} A narrowed network needs data=, a few hundred images.")
     answer = anatomy.model(example.clone())
     searches = budget is None and isinstance(answer, Tensor) and answer.ndim == 2
-    if exact is not None and budget is not None:
-        exact = None  # It can be many times the teacher's size.
+    exact = None if budget else exact  # It is over the budget, and can be many times the teacher's size.
     batches = calibration_batches(anatomy, _inputs(data), sets=1 + searches)
     source = with_stand_ins(anatomy, batches, stood_in_for(drop_gates))
-    fit, held, rungs = batches[::2], batches[1::2], feasible(source, top.rungs(UNTRAINED_RUNGS), chip)
+    fit, held = batches[::2], batches[1::2]
     if budget is not None or not (searches and can_tell(sum(map(len, held)), max_drop)):
         return exact or warm_start(source, budget or top.rungs(())[0], chip, batches)[1]
     answers, students = torch.cat([anatomy.model(x.to(example)) for x in held]), {}
@@ -93,7 +93,7 @@ def _plain(
         logits = torch.cat([students[size](x.to(example)) for x in held])
         return compare(answers, logits, None).cautious_drop <= max_drop
 
-    chosen = cheapest(rungs, passes)
+    chosen = cheapest(feasible(source, top.rungs(UNTRAINED_RUNGS), chip), passes)
     return students[chosen] if chosen else exact or warm_start(source, top.rungs(())[0], chip, batches)[1]
 
 

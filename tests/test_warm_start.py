@@ -26,7 +26,7 @@ from skipless.narrowing.regression import Regression, gram
 from skipless.narrowing.selection import shrinking, units_of
 from skipless.narrowing.sensitivity import error_metrics
 from skipless.narrowing.warm_start import fitted, warm_start
-from skipless.nn.joints import Gate, gates_in
+from skipless.nn.joints import ChannelClip, Gate, gates_in
 from skipless.scores import accuracy
 
 EXAMPLE = torch.zeros(1, 3, 8, 8)
@@ -237,6 +237,14 @@ def test_widths_follow_a_targets_step():
     anatomy = dissect(torchvision.models.resnet50(), torch.zeros(1, 3, 224, 224))
     student = blank_student(anatomy, even_plan(anatomy, 1.0, Chip(8, 32)))
     assert {conv.out_channels % 32 for conv in student.modules() if isinstance(conv, nn.Conv2d)} == {0}
+
+
+def test_a_target_without_min_gets_plain_relu6(digits):
+    x = digits[0][0][:256]
+    teacher = settled(networks.Small(block=networks.inverted), x)
+    student = skipless.convert(teacher, EXAMPLE, x, 3, target="rknn")
+    assert not any(isinstance(part, ChannelClip) for part in student.modules())
+    assert unexplained(student, teacher, digits[1][0]) < 0.1
 
 
 def test_max_sram_caps_every_layer(trained, digits):

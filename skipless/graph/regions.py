@@ -13,7 +13,7 @@ from skipless.graph.reading import Reader
 from skipless.graph.rewriting import Replacement
 from skipless.graph.skips import between, block_name, forks
 from skipless.graph.threading import CannotCarry, threaded
-from skipless.graph.trace import common_owner, computed, full_path, owners, readers, section, sources
+from skipless.graph.trace import common_owner, computed, full_path, owners, readers, section
 from skipless.graph.views import Unreadable
 from skipless.nn.blocks import ResidualBlock, Shortcut
 from skipless.nn.modes import EXACT, noise_like, relative_error

@@ -29,7 +29,8 @@ class Chip:
     channel_step: int = 1
     width_step: int = 1  # For layers at least twice as wide.
     sram_kib: float | None = None  # For any layer's input and output in INT8.
-    splits: bool = True
+    splits: bool = True  # It runs a convolution in two groups well.
+    ceilings: bool = True  # It can clip each channel at a value of its own.
 
 
 @dataclass(frozen=True)

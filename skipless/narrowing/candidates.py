@@ -21,7 +21,7 @@ from skipless.nn.convs import bias_of, block_diagonal, conv_with, dense_weight
 from skipless.nn.joints import Joint, applied
 from skipless.nn.precision import quick_copy
 
-MOST_VALUES = 240_000_000  # In the rows of one regression.
+MOST_VALUES = 220_000_000  # In the rows of one regression.
 
 
 @dataclass(frozen=True)

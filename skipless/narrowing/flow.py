@@ -10,6 +10,7 @@ from skipless.narrowing.calibration import STORED
 from skipless.nn.precision import quick_copy, quick_type, quickly
 
 MOST_VALUES = 200_000_000  # In one network's maps at one place.
+SLAB_VALUES = 20_000_000
 
 Function = Callable[[Tensor], Tensor]
 
@@ -27,11 +28,13 @@ class Stream:
         if step is None:
             return
         self.steps.append(step)
-        self.maps[:] = _packed(self.maps, [now or step])
+        _move(self.maps, 0, [now or step])
 
     def hold(self, least: int, most: int) -> None:
         del self.maps[most:]
-        self.maps += _packed(self.inputs[len(self.maps) : least], self.steps)
+        held = len(self.maps)
+        self.maps += self.inputs[held:least]
+        _move(self.maps, held, self.steps)
 
 
 class Flow:
@@ -73,14 +76,14 @@ def passed_through(module: nn.Module, batches: Iterable[Tensor]) -> Iterator[Ten
         yield quick(batch.to(quick_type(batch.device)))
 
 
-def _packed(batches: list[Tensor], steps: list[Function]) -> list[Tensor]:
-    """The batches after these steps, as parts of one tensor: kept apart, they would fragment the heap by gigabytes."""
-    sizes, parts = [len(batch) for batch in batches], list[Tensor]()
-    for number, x in enumerate(batches):
+def _move(batches: list[Tensor], start: int, steps: list[Function]) -> None:
+    """Put the batches from `start` on through these steps. They are kept in slabs, as alone they fragment the heap."""
+    slab: list[Tensor] = []
+    for number in range(start, len(batches)):
+        x = batches[number]
         for step in steps:
             x = step(x.to(quick_type(x.device)))
-        parts = parts or list(
-            x.new_empty(sum(sizes), *x.shape[2:], x.shape[1], dtype=STORED).movedim(-1, 1).split(sizes)
-        )
-        parts[number].copy_(x)
-    return parts
+        if not slab:
+            sizes = [len(batch) for batch in batches[number : number + 1 + SLAB_VALUES // x.numel()]]
+            slab = list(x.new_empty(sum(sizes), *x.shape[2:], x.shape[1], dtype=STORED).movedim(-1, 1).split(sizes))
+        batches[number] = slab.pop(0).copy_(x)

@@ -12,6 +12,7 @@ from skipless.graph.cost import graph_cost
 from skipless.graph.exact import NotExact, exact_network
 from skipless.graph.trace import trace
 from skipless.narrowing.allocation import Chip
+from skipless.nn.joints import ChannelClip
 
 # Powers of the exact conversion's cost.
 TRAINED_RUNGS = (0.0, 0.3, 0.55, 0.8)
@@ -44,6 +45,8 @@ def top_of(anatomy: Anatomy, example: Tensor, chip: Chip, drop_gates: bool) -> t
     ratio = max(cost.macs / anatomy.cost.macs, cost.parameters / anatomy.cost.parameters)
     if drop_gates and anatomy.gates:
         return Top(ratio, f"No constant is exactly what a gate computes ({some(anatomy.gates)})."), None
+    if not chip.ceilings and any(isinstance(part, ChannelClip) for part in exact.modules()):
+        return Top(ratio, "The exact conversion of ReLU6 clips each channel apart, which the target cannot."), None
     if chip.sram_kib is not None and (kib := cost.peak_activations / 1024) > chip.sram_kib:
         return Top(ratio, f"The exact conversion needs {kib:,.1f} KiB, more than --max-sram {chip.sram_kib:g}."), None
     return Top(ratio), exact

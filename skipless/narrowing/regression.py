@@ -11,13 +11,13 @@ from torch import Tensor
 from skipless.nn.precision import quick_type
 
 RIDGE = 1e-3
-OVERSHOOT = 1.5  # Alternating projections creep; going past each one's fit saves rounds.
-CHUNK = 4096
+OVERSHOOT = 0.5  # Alternating projections creep; going past each one's fit saves rounds.
+CHUNK_VALUES = 4_000_000
 
 
 @contextmanager
 def _onednn_products() -> Iterator[None]:
-    """Twice as fast as MKL on AMD's processors. Where it rounds its inputs to bfloat16, rows are that already."""
+    """Twice as fast as MKL on AMD's processors. Some round the inputs to bfloat16, which the rows are already."""
     backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, backend.fp32_precision = backend.fp32_precision, "bf16"
     try:
@@ -30,8 +30,8 @@ class Regression:
     """Fits `targets ≈ rows·W + b`, pulled towards a prior W. `rows` is samples × features, and is overwritten."""
 
     def __init__(self, rows: Tensor) -> None:
-        self.rows, self.mean = rows, _mean(rows)
-        for chunk in rows.split(CHUNK // 8):
+        self.rows, self.mean, self.chunk = rows, _mean(rows), _chunk(rows)
+        for chunk in rows.split(_chunk(rows) // 8):
             chunk.copy_(chunk - self.mean)
         self.gram = gram(rows)
         variances = self.gram.diagonal()
@@ -50,45 +50,54 @@ class Regression:
         vars(self).pop("factor", None)
 
     @_onednn_products()
-    def moments(self, targets: Tensor, prior: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+    def moments(self, targets: Tensor, centre: Tensor) -> Tensor:
         total = self.gram.new_zeros(len(self.gram), targets.shape[1])
-        for rows, wanted in zip(self.rows.split(CHUNK), targets[: len(self.rows)].split(CHUNK), strict=True):
-            total += rows.to(dtype).T @ wanted.to(dtype)
-        total /= len(self.rows)
-        return total if prior is None else total.addcmul_(self.ridge[:, None], prior)
+        for rows, wanted in zip(self.rows.split(self.chunk), targets[: len(self.rows)].split(self.chunk), strict=True):
+            total += rows.float().T @ (wanted - centre)
+        return total.div_(len(self.rows))
 
     def solve(self, moments: Tensor) -> Tensor:
         return torch.cholesky_solve(moments, self.factor)
 
     @_onednn_products()
-    def outputs(self, weights: Tensor, bias: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    def outputs(self, weights: Tensor, bias: Tensor) -> Tensor:
         """What these weights give on the rows."""
-        centre, outputs = (bias + self.mean @ weights).to(dtype), self.rows.new_empty(len(self.rows), len(bias))
-        for rows, part in zip(self.rows.split(CHUNK), outputs.split(CHUNK), strict=True):
-            part.copy_(torch.addmm(centre, rows.to(dtype), weights.to(dtype)))
+        centre, outputs = bias + self.mean @ weights, self.rows.new_empty(len(self.rows), len(bias))
+        for rows, part in zip(self.rows.split(self.chunk), outputs.split(self.chunk), strict=True):
+            part.copy_(torch.addmm(centre, rows.float(), weights))
         return outputs
 
     def fit(self, targets: Tensor, prior: Tensor | None = None, rounds: int = 0) -> tuple[Tensor, Tensor]:
         """The weights and the bias. With `rounds` a ReLU follows, and what it will zero need only stay negative."""
         targets, quick = targets[: len(self.rows)], quick_type(self.rows.device)
         centre = _mean(targets)
-        weights = self.solve(self.moments(targets - centre.to(targets), prior))
+        moments = self.moments(targets, centre)
+        weights = self.solve(moments if prior is None else moments.addcmul_(self.ridge[:, None], prior))
         if rounds:
-            fitted = earlier = self.outputs(weights, centre - self.mean @ weights)
-            bounds = torch.where(targets > 0, targets, -math.inf), targets.relu()
-        for remaining in reversed(range(rounds)):
+            fitted, relaxed = self.outputs(weights, centre - self.mean @ weights), targets.clone()
+        step = shift = None
+        for _ in range(rounds):
             # Only the change is solved for, and that is small enough for bfloat16.
-            relaxed = earlier.lerp(fitted, OVERSHOOT).clamp_(*bounds)
-            change, targets = relaxed - targets, relaxed
-            step, shift = self.solve(self.moments(change, dtype=quick)), _mean(change)
+            moments, total = moments.zero_(), torch.zeros_like(centre)
+            for rows, wanted, now, last in zip(
+                *(part.split(self.chunk) for part in (self.rows, targets, fitted, relaxed)), strict=True
+            ):
+                rows, ahead = rows.to(quick), now
+                if step is not None and shift is not None:
+                    moved = torch.addmm(shift.to(quick), rows, step.to(quick)).to(now)
+                    ahead = torch.add(now.add_(moved), moved, alpha=OVERSHOOT)
+                new = torch.where(wanted > 0, wanted, ahead.clamp(max=0))
+                change = (new - last).to(quick)
+                last.copy_(new)
+                moments += rows.T @ change
+                total += change.sum(0)
+            step, shift = self.solve(moments / len(targets)), total / len(targets)
             weights, centre = weights + step, centre + shift
-            if remaining:
-                earlier, fitted = fitted, self.outputs(step, shift - self.mean @ step, quick).add_(fitted)
         return weights, centre - self.mean @ weights
 
     def leading_directions(self, targets: Tensor, metric: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The fit at rank `count`: a matrix from rows to white channels, and the one from those to the targets."""
-        moments = self.moments(targets - _mean(targets).to(targets))
+        moments = self.moments(targets, _mean(targets))
         whitened = torch.linalg.solve_triangular(self.factor, moments, upper=False)
         weighted = whitened @ metric
         directions = torch.linalg.eigh(weighted @ weighted.T).eigenvectors.flip(1)[:, :count]
@@ -101,7 +110,7 @@ def gram(rows: Tensor) -> Tensor:
     size = rows.shape[1]
     product = rows.new_zeros(size, size, dtype=torch.float32)
     band = max(256, 64 * math.ceil(size / 512))
-    for chunk in rows.split(CHUNK):
+    for chunk in rows.split(_chunk(rows)):
         bands = [part.float() for part in chunk.split(band, 1)]
         for row, left in enumerate(bands):
             for column, right in enumerate(bands[row:], row):
@@ -119,4 +128,9 @@ def root_of(matrix: Tensor) -> Tensor:
 
 
 def _mean(rows: Tensor) -> Tensor:
-    return torch.stack([chunk.float().sum(0) for chunk in rows.split(CHUNK // 8)]).sum(0) / len(rows)
+    return torch.stack([chunk.float().sum(0) for chunk in rows.split(_chunk(rows) // 8)]).sum(0) / len(rows)
+
+
+def _chunk(rows: Tensor) -> int:
+    """How many rows to work on at a time."""
+    return max(3072, CHUNK_VALUES // max(1, rows.shape[1]))

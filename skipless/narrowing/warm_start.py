@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from skipless.graph.anatomy import Anatomy
 from skipless.graph.exact import exact_block
+from skipless.memory import release_memory
 from skipless.narrowing.allocation import Chip, best_plan, even_plan
 from skipless.narrowing.calibration import check_enough
 from skipless.narrowing.candidates import Candidates, Effort
@@ -80,11 +81,14 @@ def _fitted_block(
         math.prod(conv.kernel_size) * count // groups
         for conv, count, groups in zip(lead.convs, channels, group.groups, strict=True)
     )
+    tidy = release_memory if anatomy.cost.macs > CHEAP else lambda: None
+    tidy()
     wide = Candidates(anatomy, group.paths, features, flow, metrics, effort)
     flow.teacher.advance(nn.Sequential(*wide.truth), wide.observe)
     if wide.depth == 1:
         return exact_block(lead), None
     wide.propose(max(group.carries or 0, min(channels[0], group.widths[-1])))
+    tidy()
     fitting = Fitting(wide, group)
     return fitting.block(), fitting.inputs
 

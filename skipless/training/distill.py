@@ -9,6 +9,7 @@ from skipless.deploy.export import Exported
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
 from skipless.graph.exact import exact_network
+from skipless.memory import release_memory
 from skipless.narrowing.allocation import feasible
 from skipless.narrowing.ladder import TRAINED_RUNGS, UNTRAINED_RUNGS
 from skipless.nn.joints import gates_in
@@ -49,7 +50,9 @@ def distill(options: DistillOptions) -> dict[str, Any]:
             check_on_data(job, job.splits)
             job.take_teacher()
             teacher_file = job.exported(job.teacher.model)
+        release_memory()
         outcome, why_exact = _best_student(job, run)
+        release_memory()
         with console.status("Writing and verifying the files"):
             return _deliver(job, run, teacher_file, outcome, why_exact)
 
@@ -92,6 +95,7 @@ def _deliver(job: Job, run: Run, teacher_file: Exported, outcome: Outcome, why_e
         and (same_size := same_size_network(job.outline())) is not None
     ):
         files["same_size"] = job.exported(same_size)
+    release_memory()
     report = run_report(options, options.command, files, result)
     report["teacher"] |= {"name": options.model.name, "class_mapping": job.class_mapping}
     report["result"] |= {"exact": exact, "gates": gates_in(result.model), "plan": outcome.plan}

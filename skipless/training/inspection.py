@@ -85,7 +85,6 @@ def _lesions(options: ModelOptions, source: Source, only_these_classes: bool) ->
     notes, listing = [], source.validation or source.train
     try:
         teacher = open_teacher(options, source)
-        teacher.outputs  # noqa: B018
     except InputError as error:
         return {"notes": [f"There is no lesion study. {error}"]}
     try:
