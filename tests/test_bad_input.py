@@ -55,6 +55,13 @@ def test_a_teacher_at_chance(cli, teacher, trained):
     assert_refused(cli("distill", *teacher, "--weights", "w.pt", "--data", "digits"), "chance is 10.0%", "--finetune")
 
 
+def test_images_that_are_all_alike(cli, teacher, digit_folders):
+    Path("same").mkdir()
+    for number in range(60):
+        shutil.copy(next((digit_folders / "val/3").iterdir()), f"same/{number}.png")
+    assert_refused(cli("convert", *teacher[1:], "--data", "same", "--budget", 1), "all alike")
+
+
 def test_the_wrong_normalisation(cli, teacher):
     result = cli("distill", *teacher, "--data", "digits", "--mean", 0, 0, 0, "--std", 1)
     assert_refused(result, "another normalisation", "--mean 0.4")
@@ -79,6 +86,8 @@ def test_data_that_cannot_be_used(cli, teacher, digit_folders):
         (["--budget", 1], "needs images"),
         (["--budget", 0.001, "--data", "digits"], "one channel a layer"),
         (["--finetune"], "needs images"),
+        (["--drop-gates", "--keep-gates"], "exclude each other"),
+        (["--max-sram", 0.1, "--data", "digits"], "however narrow"),
         (["--std", 0], "above 0"),
         (["--mean", 1, 2], "2 values"),
         (["--input-size", 99999], "up to 4096"),

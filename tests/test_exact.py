@@ -162,6 +162,11 @@ def test_a_pooled_shortcut_on_an_odd_map_is_still_a_shortcut():
     assert dissect(model, torch.zeros(1, 3, 44, 44)).block("layer2.0").shortcut.pooled
 
 
+def test_an_unknown_function_after_the_add_stays_outside_the_block():
+    block = Block(networks.basic(3, 3).branch, final_relu=False)
+    assert_converts(randomised(nn.Sequential(block, Spelt(lambda x: x.clamp(0, 1)))), (3, 6, 6))
+
+
 def test_values_far_above_six_pass_relu6():
     model, x = randomised(networks.inverted(4, 4)), 1e4 * torch.randn(2, 4, 6, 6)
     assert relative_error(skipless.convert(model, torch.zeros(1, 4, 6, 6))(x), model(x)) < 1e-5

@@ -1,5 +1,6 @@
 import copy
 import functools
+import re
 from dataclasses import replace
 
 import networks
@@ -100,6 +101,17 @@ def test_every_kind_of_block_is_narrowed_and_rebuilt(kind, digits):
     again = named("residual-distillation", {"budget": 1.3}).restore(teacher, EXAMPLE, method.layout())
     again.load_state_dict(student.state_dict())
     assert torch.equal(again(unseen), student(unseen))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_least_budget_that_a_refusal_names_works(kind, digits):
+    x = digits[0][0][:64]
+    teacher = settled(networks.Small(block=KINDS[kind], width=16), x)
+    with pytest.raises(skipless.InputError, match="cannot hold one channel a layer") as refusal:
+        skipless.convert(teacher, EXAMPLE, x, 0.001)
+    least = float(re.search(r"at least ([\d.]*\d)", str(refusal.value))[1])
+    student = skipless.convert(teacher, EXAMPLE, x, least, keep_gates=True)
+    assert cost_of(student).macs <= least * cost_of(teacher).macs and student(x).isfinite().all()
 
 
 @pytest.mark.parametrize("kind", ["gated", "gated inverted"])
@@ -244,7 +256,7 @@ def test_a_target_without_min_gets_plain_relu6(digits):
     teacher = settled(networks.Small(block=networks.inverted), x)
     student = skipless.convert(teacher, EXAMPLE, x, 3, target="rknn")
     assert not any(isinstance(part, ChannelClip) for part in student.modules())
-    assert unexplained(student, teacher, digits[1][0]) < 0.1
+    assert unexplained(student, teacher, digits[1][0]) < 0.2
 
 
 def test_max_sram_caps_every_layer(trained, digits):

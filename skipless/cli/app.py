@@ -71,6 +71,7 @@ def convert(
     int8: shared.Int8 = False,
     target: shared.Target = None,
     opset: shared.Opset = None,
+    resume: shared.Resume = False,
     out: shared.Out = None,
     weights: shared.Weights = None,
     num_classes: shared.NumClasses = None,
@@ -89,7 +90,7 @@ def convert(
     from skipless.training.options import DistillOptions
     from skipless.training.shipping import Shipping
 
-    run = (teacher, data, out, shared.allowance(None, 0), False, seed, flip, (DEFAULT_METHOD,))
+    run = (teacher, data, out, shared.allowance(None, 0), resume, seed, flip, (DEFAULT_METHOD,))
     options = DistillOptions(*run, Shipping.of(int8, target, opset), command="convert", **wishes)
     _finish(job.distill(options), as_json, views.show_run)
 

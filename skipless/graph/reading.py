@@ -40,13 +40,6 @@ class Reader:
             self.views[node] = View(view.sum.computed(), view.places) if shared and not view.sum.selects else view
         return start, self._plain(nodes[-1]).sum
 
-    def activation(self, node: fx.Node) -> nn.Module:
-        if isinstance(module := layer(node), nn.PReLU):
-            return copy.deepcopy(module)
-        if (known := known_activation(lambda x: self._call(node, x))) is None:
-            raise Unreadable(f"it holds {label(node)}, an activation that skipless does not know")
-        return known
-
     def scale_and_shift(self, node: fx.Node, axis: int = 1) -> tuple[Tensor, Tensor]:
         shift = self._answers(node, axis, 0.0)
         return (self._answers(node, axis, FAR) - shift) / FAR, shift
@@ -164,7 +157,8 @@ class Reader:
         source = sources(node)[0]
         planes, module = self._plain(source), layer(node)
         if is_a(node, ops.ACTIVATION):
-            part = self.activation(node)
+            if (part := activation_of(node)) is None:
+                raise Unreadable(f"it holds {label(node)}, an activation that skipless does not know")
         else:
             if not isinstance(module, Scaler):
                 module = Normaliser(label(node), section(self.graph, [source], node), planes.sum.size)
@@ -179,6 +173,13 @@ class Reader:
         value.parts.append(part)
         self.open[node] = value
         return Sum.of(value, self.like)
+
+
+def activation_of(node: fx.Node) -> nn.Module | None:
+    if isinstance(module := layer(node), nn.PReLU):
+        return copy.deepcopy(module)
+    assert node.graph.owning_module is not None
+    return known_activation(section(node.graph.owning_module, sources(node), node))
 
 
 def _largest(x: Sum, kernel: Pair, offsets: Pair) -> Sum:

@@ -2,20 +2,22 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from skipless.errors import InputError, gist
-from skipless.graph.circuit import Sum, Term, Value
+from skipless.graph.circuit import Sum, Term, Value, Window
 from skipless.graph.operators import ACTIVATION, ADD, ATTENTION, UPSAMPLING, is_a, label
-from skipless.graph.reading import Reader
+from skipless.graph.reading import Reader, activation_of
 from skipless.graph.rewriting import Replacement
 from skipless.graph.skips import between, block_name, forks
 from skipless.graph.threading import CannotCarry, threaded
 from skipless.graph.trace import common_owner, computed, full_path, owners, readers, section
 from skipless.graph.views import Unreadable
 from skipless.nn.blocks import ResidualBlock, Shortcut
+from skipless.nn.joints import parts_of
 from skipless.nn.modes import EXACT, noise_like, relative_error
 
 
@@ -28,11 +30,15 @@ class Region:
     def join(self) -> fx.Node:
         return self.nodes[-1]
 
+    @cached_property
+    def activation(self) -> nn.Module | None:
+        """The one after the join, if it is known. Any other stays outside the block."""
+        after = readers(self.join)
+        return activation_of(after[0]) if len(after) == 1 and is_a(after[0], ACTIVATION) else None
+
     @property
     def end(self) -> fx.Node:
-        """The activation after the join if there is one, else the join."""
-        after = readers(self.join)
-        return after[0] if len(after) == 1 and is_a(after[0], ACTIVATION - {"sigmoid", "tanh"}) else self.join
+        return self.join if self.activation is None else readers(self.join)[0]
 
     @property
     def owner(self) -> str:
@@ -60,11 +66,9 @@ def read_block(graph: fx.GraphModule, region: Region, like: Tensor) -> ResidualB
     """The block that computes what this region's nodes do, in the type of `like`."""
     _check_kind(region)
     try:
-        reader = Reader(graph, like)
-        start, total = reader.read(region.fork, region.nodes)
+        start, total = Reader(graph, like).read(region.fork, region.nodes)
         branch, shortcut = _parted(start, total)
-        last = [] if region.end is region.join else [reader.activation(region.end)]
-        convs, joints, sizes = threaded(branch.as_value(last))
+        convs, joints, sizes = threaded(branch.as_value(parts_of(region.activation)))
         block = ResidualBlock(convs, joints, shortcut, start.signed, start.size, sizes)
         x = noise_like(like.new_empty(region.fork.meta["shape"]))
         x = x if start.signed else x.relu()
@@ -109,14 +113,10 @@ def _parted(start: Value, total: Sum) -> tuple[Sum, Shortcut]:
         own = term.matrix(total.channels)
         matrix += own if first is term else own @ first.matrix(term.source.channels)
         bias.index_add_(0, term.rows, term.bias)
-    window = short[0][1].window if short else None
-    stride = (
-        window.stride
-        if window
-        else (math.ceil(start.size[0] / total.size[0]), math.ceil(start.size[1] / total.size[1]))
-    )
+    shrinks = math.ceil(start.size[0] / total.size[0]), math.ceil(start.size[1] / total.size[1])
+    window = short[0][1].window if short else Window(shrinks)
     others = [term for term in total.terms if not any(term is other for other, _ in short)]
-    return replace(total, terms=others), Shortcut(matrix, bias, stride, bool(window and window.averages))
+    return replace(total, terms=others), Shortcut(matrix, bias, window.stride, window.averages)
 
 
 def _resampling(start: Value, term: Term) -> Term | None:

@@ -105,7 +105,7 @@ def between(fork: fx.Node, end: fx.Node) -> set[fx.Node]:
 def _kind(shortcut: list[fx.Node], fork: fx.Node, join: fx.Node) -> str:
     if any(is_a(node, CONV) for node in shortcut):
         return "projection"
-    if all(map(is_per_channel, shortcut)):
+    if all(map(is_per_channel, shortcut)) or fork.meta["shape"][1:2] > join.meta["shape"][1:2]:  # Or a slice of it.
         return "identity"
     if fork.meta["shape"][1:2] < join.meta["shape"][1:2]:
         return "zero-padding"

@@ -14,7 +14,6 @@ from skipless.graph.cost import Cost, graph_cost, live_values
 from skipless.graph.trace import readers, sources
 from skipless.narrowing.plan import Group, Plan, group_cost, group_of, spreads, tie, unit_of, whole_levels, writes_of
 from skipless.nn.blocks import ResidualBlock
-from skipless.nn.joints import Gate
 
 STREAM = 1.6  # Between two blocks, so many channels for each hidden one are enough.
 
@@ -135,7 +134,8 @@ def _vector_step(channels: int) -> int:
 def can_split(anatomy: Anatomy, path: str) -> bool:
     block = anatomy.block(path)
     dense = len(block.convs) == 3 and not (spreads(block) or tie(block, 1) or whole_levels(block))
-    return dense and block.convs[1].kernel_size != (1, 1)
+    middle = block.convs[:2][-1]
+    return dense and middle.kernel_size != (1, 1) and middle.in_channels == middle.out_channels
 
 
 def can_join(anatomy: Anatomy, first: str, before: str, path: str) -> bool:
@@ -242,7 +242,7 @@ def _worth(options: _Options, index: int) -> float:
 def _too_low(anatomy: Anatomy, budget: float, rest: Cost, least: np.ndarray, chip: Chip) -> InputError:
     ratio = max((rest.macs + least[0]) / anatomy.cost.macs, (rest.parameters + least[1]) / anatomy.cost.parameters)
     smallest = "one channel" if chip.channel_step == 1 else f"the target's {chip.channel_step} channels"
-    gated = any(isinstance(part, Gate) for part in anatomy.model.modules())
+    gated = anatomy.gates
     return InputError(
         f"A budget of {budget:g} cannot hold {smallest} a layer{' and all that the gates read' if gated else ''}. "
         f"Give at least {math.ceil(1000 * ratio) / 1000:g}{', or --drop-gates' if gated else ''}."

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_input
 
-from skipless.narrowing.calibration import STORED
 from skipless.narrowing.flow import Flow, passed_through
 from skipless.narrowing.pixels import Pixels, as_kernel
 from skipless.narrowing.regression import Regression, gram
@@ -34,19 +33,21 @@ def alternated(block: PlainBlock, regression: Regression, pixels: Pixels, flow: 
         chain = PlainBlock.of([*earlier, conv], block.joints[:-1])
         return ((maps, applied(final, reader(maps))) for maps in passed_through(chain, flow.student.maps))
 
-    pulls, active, outputs = [], [], list[Tensor]()
+    pulls, outputs = regression.rows.new_empty(len(regression.rows), hidden.out_channels), list[Tensor]()
+    together = metric.new_zeros(hidden.out_channels, hidden.out_channels)  # How often two channels are both active.
     for number, ((maps, output), wanted) in enumerate(zip(through(hidden), flow.teacher.maps, strict=True)):
         pull = conv2d_input(maps.shape, backwards, wanted.to(output) - output, last.stride, last.padding, last.dilation)
-        active.append((pixels.of_batch(number, maps) > 0).to(STORED))
-        pulls.append(pixels.of_batch(number, pull).to(STORED) * active[-1])
+        active, end = pixels.of_batch(number, maps) > 0, pixels.ends[number]
+        pulls[end - len(active) : end] = pixels.of_batch(number, pull) * active
+        together += gram(active) * (len(active) / len(pulls))
         outputs += [output] if sum(each[:, 0].numel() for each in outputs) < SCALING_ROWS else []
-        if pixels.ends[number] >= len(regression.rows):
+        if end >= len(pulls):
             break
     taps, summed = weighted.flatten(2), weighted.sum((2, 3))
-    curvature = torch.einsum("oit,ojt->ij", taps, taps).lerp(summed.T @ summed, COHERENCE) * gram(torch.cat(active))
+    curvature = torch.einsum("oit,ojt->ij", taps, taps).lerp(summed.T @ summed, COHERENCE) * together
     curvature.diagonal().mul_(1 + DAMPING).add_(1e-3 * curvature.diagonal().mean() + 1e-30)
     inverse = torch.linalg.inv(curvature)
-    weights, bias = (part @ inverse for part in regression.fit(torch.cat(pulls)))
+    weights, bias = (part @ inverse for part in regression.fit(pulls))
 
     def moved(share: float) -> nn.Conv2d:
         return conv_with(hidden.weight + share * as_kernel(weights, hidden), bias_of(hidden) + share * bias, hidden)

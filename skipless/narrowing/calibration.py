@@ -11,7 +11,7 @@ from skipless.graph.anatomy import Anatomy
 from skipless.graph.trace import computed
 
 FEWEST_IMAGES, MOST_IMAGES = 8, 2048
-MOST_VALUES = 155_000_000  # In all the inputs.
+MOST_VALUES = 136_000_000  # In all the inputs.
 STORED = torch.bfloat16
 
 

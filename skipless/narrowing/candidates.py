@@ -21,7 +21,7 @@ from skipless.nn.convs import bias_of, block_diagonal, conv_with, dense_weight
 from skipless.nn.joints import Joint, applied
 from skipless.nn.precision import quick_copy
 
-MOST_VALUES = 220_000_000  # In the rows of one regression.
+MOST_VALUES = 190_000_000  # In the rows of one regression.
 
 
 @dataclass(frozen=True)
@@ -158,5 +158,5 @@ class Candidates:
 
 def reading_weights(kernel: Tensor, metric: Tensor) -> Tensor:
     """An R for which errors e in the channels that this kernel reads, unrelated between pixels, cost ‖e·R‖²."""
-    rows = (metric.T @ kernel.flatten(1).float()).view(-1, *kernel.shape[1:]).movedim(1, -1).flatten(0, 2)
+    rows = (metric.T @ kernel.flatten(1).float()).unflatten(1, kernel.shape[1:]).movedim(1, -1).flatten(0, 2)
     return root_of(rows.T @ rows)

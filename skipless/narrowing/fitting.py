@@ -55,6 +55,7 @@ class Fitting:
         last, final = wide.teacher_conv(wide.depth - 1), wide.blocks[-1].joints[-1]
         prior = self._carrying(layer.decode @ wide.decode[self.carried], last)
         prior[:, layer.places] += last.weight[:, layer.own].float()
+        wide.targets[:-1], wide.carried = [], torch.empty(0)  # No longer needed, and large.
 
         def fit_last(prior: Tensor) -> nn.Conv2d:
             regression = wide.regression(wide.depth - 1, self._maps(), group.widths[-1])
@@ -113,7 +114,7 @@ class Fitting:
         return members[best_units(covariance, weights, members, wanted, (wide.own[-1] // unit, quota)), :unit].flatten()
 
     def _chosen_for(self, level: int, needed: Tensor, count: int) -> Tensor:
-        """The channels from which, pixel by pixel and with the carries, the next layer's can best be computed."""
+        """The channels from which, pixel by pixel, the next layer's can best be computed."""
         wide, own, unit = self.wide, self.wide.own[level], self.wide.unit
         reader = dense_weight(wide.teacher_conv(level + 1))[needed]
         weights = reading_weights(reader, wide.hidden_metric(level + 1)[needed].norm(dim=1).diag())
@@ -169,7 +170,7 @@ class Fitting:
         carrying, shift = self._carry_rows(0, scale[None], -wide.input_mean * scale)
         weight = torch.stack([first.weight.float(), carrying], 1).flatten(0, 1)
         self.convs.append(conv_with(weight, torch.stack([bias_of(first).float(), shift], 1).flatten(), first, len(own)))
-        self.joints.append(rearranged(self.lead.joints[0], torch.stack([own, -1 - 0 * own], 1).flatten()))
+        self.joints.append(rearranged(self.lead.joints[0], torch.stack([own, torch.full_like(own, -1)], 1).flatten()))
         decode = wide.encode[:, self.carried] / (scale[:, None] * stretch.gain)
         return _Layer(own, 2 * own, F.pad(decode[:, None], (0, 0, 1, 0)).flatten(0, 1), -stretch.offset * decode.sum(0))
 
@@ -186,6 +187,7 @@ class Fitting:
             weight, bias = carrying.new_zeros(len(own), size, *teacher.kernel_size), shift.new_zeros(len(own))
             weight[:, before.places] = teacher.weight[own][:, before.own].float()
             self.regression = wide.regression(level, (maps[:, :size] for maps in self._maps()), size)
+            self.regression.drop_gram()
             if len(own):
                 rounds = self.effort.rounds(self.lead.joints[level])
                 matrix, bias = self.regression.fit(wide.targets[level][:, own], as_matrix(weight), rounds)

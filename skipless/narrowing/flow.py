@@ -9,7 +9,7 @@ from skipless.graph.trace import computed, section, sources
 from skipless.narrowing.calibration import STORED
 from skipless.nn.precision import quick_copy, quick_type, quickly
 
-MOST_VALUES = 200_000_000  # In one network's maps at one place.
+MOST_VALUES = 180_000_000  # In one network's maps at one place.
 SLAB_VALUES = 20_000_000
 
 Function = Callable[[Tensor], Tensor]

@@ -8,10 +8,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from skipless.memory import release_memory
 from skipless.nn.precision import quick_type
 
 RIDGE = 1e-3
 OVERSHOOT = 0.5  # Alternating projections creep; going past each one's fit saves rounds.
+LARGE = 10_000_000
 CHUNK_VALUES = 4_000_000
 
 
@@ -33,6 +35,7 @@ class Regression:
         self.rows, self.mean, self.chunk = rows, _mean(rows), _chunk(rows)
         for chunk in rows.split(_chunk(rows) // 8):
             chunk.copy_(chunk - self.mean)
+        self._tidy()
         self.gram = gram(rows)
         variances = self.gram.diagonal()
         # Few samples a feature call for a stronger pull; the floor keeps dead channels solvable.
@@ -44,6 +47,14 @@ class Regression:
     def factor(self) -> Tensor:
         return torch.linalg.cholesky(self.gram)
 
+    def drop_gram(self) -> None:
+        """Keep only what `fit` needs."""
+        self.factor, self.gram = self.factor, torch.empty(0)
+
+    def _tidy(self) -> None:
+        if self.rows.numel() > LARGE:
+            release_memory()
+
     def keep(self, features: Tensor) -> None:
         self.rows, self.gram = self.rows.index_select(1, features), self.gram[features][:, features]
         self.mean, self.ridge = self.mean[features], self.ridge[features]
@@ -51,13 +62,14 @@ class Regression:
 
     @_onednn_products()
     def moments(self, targets: Tensor, centre: Tensor) -> Tensor:
-        total = self.gram.new_zeros(len(self.gram), targets.shape[1])
+        total = self.mean.new_zeros(len(self.mean), targets.shape[1])
         for rows, wanted in zip(self.rows.split(self.chunk), targets[: len(self.rows)].split(self.chunk), strict=True):
             total += rows.float().T @ (wanted - centre)
         return total.div_(len(self.rows))
 
     def solve(self, moments: Tensor) -> Tensor:
-        return torch.cholesky_solve(moments, self.factor)
+        half = torch.linalg.solve_triangular(self.factor, moments, upper=False)  # cholesky_solve copies the factor.
+        return torch.linalg.solve_triangular(self.factor.T, half, upper=True)
 
     @_onednn_products()
     def outputs(self, weights: Tensor, bias: Tensor) -> Tensor:
@@ -70,6 +82,7 @@ class Regression:
     def fit(self, targets: Tensor, prior: Tensor | None = None, rounds: int = 0) -> tuple[Tensor, Tensor]:
         """The weights and the bias. With `rounds` a ReLU follows, and what it will zero need only stay negative."""
         targets, quick = targets[: len(self.rows)], quick_type(self.rows.device)
+        self._tidy()
         centre = _mean(targets)
         moments = self.moments(targets, centre)
         weights = self.solve(moments if prior is None else moments.addcmul_(self.ridge[:, None], prior))

@@ -18,7 +18,7 @@ from skipless.nn.precision import quick_copy, quick_type
 EFFORT = Effort(rows_per_feature=8, fewest_rows=4096, thinnest=4, relu_rounds=0, alternations=0)
 BATCHES = 16
 MOST_MERGED = 3
-MOST_CHANNELS = 800  # In a merger's hidden layer, unless the convolutions around it are pointwise.
+MOST_CHANNELS = 800  # In a merger's hidden layer, or four times as many if that is grouped.
 CARRY_SHARE = 0.5  # What one block fails to carry the next cannot lose again, so only so much of it counts.
 UNREPAIRED = 3.0  # The last block's error counts more, as no later one makes up for any of it.
 DOUBT = 1.0

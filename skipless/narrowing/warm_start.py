@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from skipless.graph.anatomy import Anatomy
 from skipless.graph.exact import exact_block
-from skipless.memory import release_memory
 from skipless.narrowing.allocation import Chip, best_plan, even_plan
 from skipless.narrowing.calibration import check_enough
 from skipless.narrowing.candidates import Candidates, Effort
@@ -40,9 +39,9 @@ def warm_start(
 ) -> tuple[Plan, nn.Module]:
     """Measure the blocks' errors, plan by them, and fit the plan. `report` gets the share done."""
     check_enough(batches)
-    even = even_plan(anatomy, budget, chip)
-    if not even:
+    if not anatomy.nodes:
         return [], anatomy.with_blocks({})
+    even = even_plan(anatomy, budget, chip)
     metrics = error_metrics(anatomy.truth, batches[:: max(1, len(batches) // SENSITIVITY_BATCHES)])
     plan = best_plan(anatomy, budget, chip, survey(anatomy, even, batches, metrics))
     return fitted(anatomy, plan, batches, metrics, LAVISH if anatomy.cost.macs <= CHEAP else THOROUGH, report)
@@ -81,14 +80,11 @@ def _fitted_block(
         math.prod(conv.kernel_size) * count // groups
         for conv, count, groups in zip(lead.convs, channels, group.groups, strict=True)
     )
-    tidy = release_memory if anatomy.cost.macs > CHEAP else lambda: None
-    tidy()
     wide = Candidates(anatomy, group.paths, features, flow, metrics, effort)
     flow.teacher.advance(nn.Sequential(*wide.truth), wide.observe)
     if wide.depth == 1:
         return exact_block(lead), None
     wide.propose(max(group.carries or 0, min(channels[0], group.widths[-1])))
-    tidy()
     fitting = Fitting(wide, group)
     return fitting.block(), fitting.inputs
 

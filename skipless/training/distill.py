@@ -1,5 +1,6 @@
 """`skipless distill`, and `convert`, which is that with no training: from residual to verified plain."""
 
+import gc
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -50,7 +51,7 @@ def distill(options: DistillOptions) -> dict[str, Any]:
             check_on_data(job, job.splits)
             job.take_teacher()
             teacher_file = job.exported(job.teacher.model)
-        release_memory()
+        gc.collect()  # The exporter leaves a copy of the network in cycles.
         outcome, why_exact = _best_student(job, run)
         release_memory()
         with console.status("Writing and verifying the files"):

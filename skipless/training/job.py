@@ -1,7 +1,7 @@
 """A teacher and its images, checked before `convert` or `distill` does anything slow."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -19,10 +19,11 @@ from skipless.methods.combining import from_specs
 from skipless.methods.part import Choice
 from skipless.methods.starts import cut_student
 from skipless.narrowing.allocation import even_plan
-from skipless.narrowing.calibration import MOST_IMAGES
+from skipless.narrowing.calibration import MOST_IMAGES, check_enough
 from skipless.narrowing.ladder import top_of
 from skipless.narrowing.stand_ins import with_stand_ins
 from skipless.narrowing.warm_start import stood_in_for
+from skipless.scores import can_tell
 from skipless.training.console import say
 from skipless.training.hardware import best_device, placed
 from skipless.training.options import DistillOptions
@@ -79,6 +80,8 @@ def checked_job(options: DistillOptions) -> Job:
             f"{options.model.name} folds into a plain network exactly, so there is nothing to train. Drop --budget, "
             "--init and --method."
         )
+    if not job.anatomy.nodes and method.names == ["residual-distillation"]:  # Only gates change; there are no stages.
+        job.options = replace(options, methods=("kd",))
     narrows = not job.top.fits(options.budget or math.inf)
     if source is None:
         if options.shipping.int8:
@@ -98,6 +101,9 @@ def checked_job(options: DistillOptions) -> Job:
         narrows or options.finetune or job.keeps_layers or options.shipping.int8
     ):
         raise InputError(f"{source.name} leaves {len(job.splits.fit)} images to fit on. Give a few hundred or more.")
+    searches = options.budget is None and can_tell(len(job.splits.choose), options.max_drop)
+    if (narrows or searches) and not job.keeps_layers:
+        check_enough([pixels for pixels, _ in job.splits.fit.part(slice(256)).batches()])
     if not options.finetune:
         check_on_data(job, job.splits)
     return job
