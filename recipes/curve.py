@@ -10,7 +10,7 @@ from pathlib import Path
 
 import skipless
 from skipless.data.images import split
-from skipless.data.sources import class_names, find_data
+from skipless.data.sources import find_data
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.narrowing.calibration import MOST_IMAGES
@@ -31,7 +31,7 @@ def main() -> None:
     options = parser.parse_args()
     source = find_data(options.data)
     teacher = open_teacher(ModelOptions(options.model, options.weights), source)
-    classes = matched_classes(teacher, class_names(source.train), options.only_these_classes)
+    classes = matched_classes(teacher, source.train.classes, options.only_these_classes)
     splits = split(source, teacher.preprocessing, classes, 0, 0, MOST_IMAGES)
     model, example = placed(teacher.model), teacher.preprocessing.example().to(best_device())
     answers, labels = logits_of(model, splits.quote)

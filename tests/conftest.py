@@ -1,5 +1,7 @@
 import json
 import os
+import socket
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,7 +9,6 @@ import pytest
 import torch
 from hypothesis import settings
 from networks import Small
-from PIL import Image
 from safetensors.torch import save_file
 from torch.nn import functional as F
 
@@ -49,6 +50,16 @@ def cli(capsys, tmp_path, monkeypatch):
         return Result(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def loopback():
+    """An environment in which CPU processes meet on this machine."""
+    if sys.platform != "linux":
+        pytest.skip("names the loopback interface")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    return os.environ | meeting | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.fixture(scope="session")
@@ -100,7 +111,7 @@ def teacher(trained, tmp_path_factory):
 def digit_folders(tmp_path_factory):
     root, source = tmp_path_factory.mktemp("digit-folders"), find_data("digits")
     for part, listing in (("train", source.train), ("val", source.validation)):
-        for number, (pixels, label) in enumerate(listing):
-            (root / part / label).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels).save(root / part / label / f"{number}.png")
+        for number in range(len(listing)):
+            (folder := root / part / listing.label(number)).mkdir(parents=True, exist_ok=True)
+            listing.open(number).save(folder / f"{number}.png")
     return root

@@ -18,6 +18,7 @@ CASES = {
     "dirac": lambda _: [skipless.Dirac()],
     "phase-out": lambda _: [skipless.PhaseOut()],
     "repvgg": lambda _: [skipless.RepVGG()],
+    "merged-repvgg": lambda _: [skipless.RepVGG(merged=True)],
     "cut": lambda _: [skipless.Cut()],
     "kd": lambda _: [skipless.KD()],
     "lit": lambda _: [skipless.LIT()],

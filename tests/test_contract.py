@@ -1,8 +1,6 @@
 """What every method and combination promises inside a Lightning trainer."""
 
 import copy
-import os
-import socket
 import subprocess
 import sys
 from dataclasses import asdict
@@ -259,14 +257,15 @@ def test_manual_optimisation_is_refused(case, trained, digits):
     assert module.network is network
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
-def test_two_processes_agree(trained, digits, tmp_path):
+def test_two_processes_agree(trained, digits, tmp_path, loopback):
     torch.save({"weights": trained.state_dict(), "digits": digits[0]}, tmp_path / "given.pt")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    local = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     script = Path(__file__).with_name("two_processes.py")
-    subprocess.run([sys.executable, script], cwd=tmp_path, env=os.environ | local, check=True, timeout=500)
+    subprocess.run([sys.executable, script], cwd=tmp_path, env=loopback, check=True, timeout=500)
     ranks = [torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1)]
     assert list(ranks[0]) == list(CASES) and ranks[0]["phase-out"]["network.blocks.0.fade.multiplier"] < 0
     assert_same(*ranks)
+    alone, shared = torch.load(tmp_path / "calibration.pt")
+    torch.testing.assert_close(shared["statistics"], alone["statistics"], rtol=1e-3, atol=2e-4)
+    assert shared["widths"] == alone["widths"]
+    # Rounding can tip a choice between two channels, so the networks are close and not equal.
+    assert (shared["errors"] - alone["errors"]).norm() < 0.05 * alone["errors"].norm()

@@ -5,12 +5,11 @@ from PIL import Image
 from timm.data import create_transform
 
 import skipless
-from skipless.data import images as images_module
 from skipless.data.augment import augment
 from skipless.data.classes import match_classes
 from skipless.data.images import Images, split
 from skipless.data.preprocessing import IMAGENET, Preprocessing
-from skipless.data.sources import class_names, find_data
+from skipless.data.sources import find_data
 
 TINY = Preprocessing((8, 8), *IMAGENET)
 GREY = np.random.default_rng(0).integers(0, 256, (8, 8), np.uint8)
@@ -51,20 +50,21 @@ def test_layout_ignores_case_and_clutter(tmp_path):
     (tmp_path / "Train/cat/Thumbs.db").touch()
     (tmp_path / "Train/cat/loop").symlink_to(tmp_path / "Train/cat")
     source = find_data(str(tmp_path))
-    assert [(path.name, label) for path, label in source.train] == [("1.png", "cat"), ("2.JPG", "dog")]
-    classes = match_classes(class_names(source.train), None, 2, False)
+    found = [(source.train.place(at), source.train.label(at)) for at in range(len(source.train))]
+    assert found == [(str(tmp_path / "Train/cat/1.png"), "cat"), (str(tmp_path / "Train/dog/more/2.JPG"), "dog")]
+    classes = match_classes(source.train.classes, None, 2, False)
     assert Images(source.validation, TINY, classes).labels.tolist() == [1]
 
 
 @pytest.mark.parametrize("cache", [0, 2**30])
-def test_unreadable_pictures_are_named_and_left_out(tmp_path, monkeypatch, cache):
-    monkeypatch.setattr(images_module, "CACHE_BYTES", cache)
+def test_unreadable_pictures_are_named_and_left_out(tmp_path, cache):
     write(tmp_path / "a/good.png")
     write(tmp_path / "b/good.png")
     (tmp_path / "a/broken.png").write_bytes(b"not a picture")
-    images = Images(find_data(str(tmp_path)).train, TINY, match_classes(["a", "b"], None, 2, False))
-    assert next(images.batches())[1].tolist() == [0, 1]
-    assert images.unreadable == {str(tmp_path / "a/broken.png")}
+    images = Images(find_data(str(tmp_path)).train, TINY, match_classes(["a", "b"], None, 2, False), cache)
+    for _ in range(2):
+        assert next(images.batches())[1].tolist() == [0, 1]
+    assert images.decoder.unreadable == [str(tmp_path / "a/broken.png")] and len(images.readable()) == 2
 
 
 def test_splits_share_no_image(digit_folders):
@@ -72,6 +72,17 @@ def test_splits_share_no_image(digit_folders):
     members = torch.cat([part.members for part in (splits.fit, splits.choose, splits.quote)])
     assert splits.quote_is_training and sorted(members.tolist()) == list(range(1437))
     assert (len(splits.quote), len(splits.choose)) == (287, 115)
+
+
+def test_a_set_larger_than_the_cache_gives_the_same_batches(digit_folders):
+    listing, classes = find_data(str(digit_folders)).validation, match_classes(list("0123456789"), None, 10, False)
+    streams = [
+        Images(listing, TINY, classes, 192 * room).endless(36, torch.Generator().manual_seed(0)) for room in (50, 1000)
+    ]
+    small, large = ([next(stream) for _ in range(20)] for stream in streams)
+    torch.testing.assert_close(small, large)
+    labels = torch.cat([labels for _, labels in small])
+    assert torch.equal(labels[:360].bincount(), labels[360:].bincount()) and not torch.equal(*labels.chunk(2))
 
 
 def test_class_matching():

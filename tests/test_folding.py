@@ -11,7 +11,7 @@ from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.methods.combining import named
 from skipless.nn.blocks import PlainBlock
-from skipless.nn.branches import Branches
+from skipless.nn.branches import Branches, MergedBranches
 from skipless.nn.dirac import DiracConv2d
 from skipless.nn.folding import folded_copy
 from skipless.nn.modes import relative_error
@@ -32,10 +32,11 @@ def parameters(model):
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-@given(geometries, dtypes, st.sampled_from(["dirac", "repvgg", "qarepvgg"]))
+@given(geometries, dtypes, st.sampled_from(["dirac", "repvgg", "qarepvgg", "merged"]))
 def test_our_layers_fold_into_one_convolution(geometry, dtype, form):
     like = conv_bn(4, *geometry)[0]
-    layer = DiracConv2d(like) if form == "dirac" else Branches(like, form == "qarepvgg")
+    kinds = {"dirac": DiracConv2d, "repvgg": Branches, "merged": MergedBranches}
+    layer = kinds[form](like) if form in kinds else Branches(like, quantisable=True)
     block = randomised(PlainBlock.of([layer], [], [nn.BatchNorm2d(geometry[0])])).to(DEVICE, dtype)
     (conv,), x = folded_copy(block), torch.randn(2, 4, 7, 6).to(DEVICE, dtype)
     assert type(conv) is nn.Conv2d and conv.weight.shape == like.weight.shape
@@ -98,7 +99,7 @@ def test_the_zoo_has_the_papers_sizes(name, training, deployed):
     assert round(parameters(folded_copy(model)) / 1e6, 2 if training else 6) == deployed
 
 
-@pytest.mark.parametrize("name", ["dirac", "repvgg"])
+@pytest.mark.parametrize("name", ["dirac", "repvgg", "merged-repvgg"])
 def test_a_network_without_skips_can_take_a_training_form(name):
     model, x, method = randomised(skip_free()), torch.randn(8, 3, 8, 8), named(name, {})
     student = method.prepare(model, [x])

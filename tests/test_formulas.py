@@ -133,7 +133,7 @@ def test_tailor_drops_a_skip_every_three_epochs_or_sooner(epochs, progress, gone
 
 def test_tailors_loss():
     method = Tailor()
-    assert (method.task_share(), method.lesson(logits_seen([1.0, 2.0], [0.0, 5.0])).item()) == pytest.approx(
+    assert (method.task_share(), method.lesson(logits_seen([1.0, 2.0], [0.0, 5.0]))["logits"].item()) == pytest.approx(
         (0.65, 0.35 * 5)
     )
 
@@ -141,7 +141,9 @@ def test_tailors_loss():
 def test_kds_loss():
     # At T = 4 the teacher says (3/4, 1/4) and the student (1/2, 1/2).
     method, expected = KD(), 0.9 * 16 * (0.75 * math.log(1.5) + 0.25 * math.log(0.5))
-    assert method.lesson(logits_seen([0.0, 0.0], [4 * math.log(3), 0.0])).item() == pytest.approx(expected, rel=1e-5)
+    assert method.lesson(logits_seen([0.0, 0.0], [4 * math.log(3), 0.0]))["kd"].item() == pytest.approx(
+        expected, rel=1e-5
+    )
     assert method.task_share() == pytest.approx(0.1)
 
 

@@ -4,6 +4,26 @@ import networks
 import torch
 from projects import CASES, Module, loader, start, trainer
 
+from skipless import ranks
+from skipless.graph.anatomy import dissect
+from skipless.narrowing.allocation import Chip
+from skipless.narrowing.calibration import calibration_batches
+from skipless.narrowing.regression import Regression
+from skipless.narrowing.warm_start import warm_start
+
+
+@torch.no_grad()
+def calibrated(x):
+    own = x.chunk(ranks.count())[ranks.own()]
+    regression, anatomy = Regression(own.flatten(1).clone()), dissect(trained, x)
+    plan, student = warm_start(anatomy, 1.0, Chip(), calibration_batches(anatomy, [x]))
+    return {
+        "statistics": [regression.mean, regression.gram, regression.fit(trained(own))[0]],
+        "widths": [group.widths for group in plan],
+        "errors": student(x) - trained(x),
+    }
+
+
 given, trained, states = torch.load("given.pt"), networks.Small().eval(), {}
 trained.load_state_dict(given["weights"])
 for case in CASES:
@@ -14,4 +34,8 @@ for case in CASES:
     callbacks[0].plain_model()
     states[case] = {name: value for name, value in module.state_dict().items() if ".running_" not in name}
 torch.save(states, f"rank{fitter.global_rank}.pt")
+with ranks.together():
+    shared = calibrated(given["digits"][0][:1024])
+if fitter.is_global_zero:
+    torch.save([calibrated(given["digits"][0][:1024]), shared], "calibration.pt")
 fitter.strategy.barrier()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from skipless import ranks
 from skipless.errors import InputError, gist
 from skipless.files import atomic
 
@@ -12,12 +13,17 @@ FORMAT_VERSION = 3
 
 
 def write_progress(path: Path, state: dict[str, Any]) -> None:
-    with atomic(path) as scratch, scratch.open("wb") as file:
-        torch.save({"format_version": FORMAT_VERSION, **state}, file)
+    if not ranks.own():
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            torch.save({"format_version": FORMAT_VERSION, **state}, file)
 
 
 def read_progress(path: Path) -> dict[str, Any]:
-    """The stored state, or nothing if there is no file yet."""
+    """The stored state, or nothing if there is no file yet. Only the first rank needs to see the file."""
+    return ranks.first({} if ranks.own() else _read(path))
+
+
+def _read(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:

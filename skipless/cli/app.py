@@ -80,6 +80,8 @@ def convert(
     std: shared.Mean = None,
     flip: shared.Flip = True,
     seed: shared.Seed = 0,
+    devices: shared.Devices = "1",
+    nodes: shared.Nodes = 1,
     as_json: shared.Json = False,
 ) -> None:
     """Make a trained residual network plain with no training: narrowed on --data, or else exact and bigger."""
@@ -87,11 +89,14 @@ def convert(
     wishes |= shared.class_options(data, only_these_classes=only_these_classes, ignore_labels=ignore_labels)
     teacher = shared.model_options(model, weights, num_classes, input_size, mean, std)
     from skipless.training import distill as job
+    from skipless.training.cluster import Cluster
     from skipless.training.options import DistillOptions
     from skipless.training.shipping import Shipping
 
     run = (teacher, data, out, shared.allowance(None, 0), resume, seed, flip, (DEFAULT_METHOD,))
-    options = DistillOptions(*run, Shipping.of(int8, target, opset), command="convert", **wishes)
+    options = DistillOptions(
+        *run, Shipping.of(int8, target, opset), Cluster(devices, nodes), command="convert", **wishes
+    )
     _finish(job.distill(options), as_json, views.show_run)
 
 
@@ -126,6 +131,11 @@ def distill(
     std: shared.Mean = None,
     flip: shared.Flip = True,
     seed: shared.Seed = 0,
+    devices: shared.Devices = "1",
+    nodes: shared.Nodes = 1,
+    strategy: shared.Strategy = "auto",
+    precision: shared.Precision = None,
+    logger: shared.Logs = shared.Logger.csv,
     as_json: shared.Json = False,
 ) -> None:
     """Turn a trained residual network into a plain one. Without --data the result is exact, and bigger."""
@@ -146,11 +156,13 @@ def distill(
     allowance = shared.allowance(time, epochs)
     model = shared.model_options(teacher, weights, num_classes, input_size, mean, std)
     from skipless.training import distill as job
+    from skipless.training.cluster import Cluster
     from skipless.training.options import DistillOptions
     from skipless.training.shipping import Shipping
 
     run = (model, data, out, allowance, resume, seed, flip, methods or (DEFAULT_METHOD,))
-    options = DistillOptions(*run, Shipping.of(int8, target, opset), init=init.value, **wishes)
+    cluster = Cluster(devices, nodes, strategy, precision, logger is shared.Logger.tensorboard)
+    options = DistillOptions(*run, Shipping.of(int8, target, opset), cluster, init=init.value, **wishes)
     _finish(job.distill(options), as_json, views.show_run)
 
 
@@ -173,19 +185,24 @@ def train(
     std: shared.Mean = None,
     flip: shared.Flip = True,
     seed: shared.Seed = 0,
+    devices: shared.Devices = "1",
+    nodes: shared.Nodes = 1,
+    strategy: shared.Strategy = "auto",
+    precision: shared.Precision = None,
+    logger: shared.Logs = shared.Logger.csv,
     as_json: shared.Json = False,
 ) -> None:
     """Train without a teacher: with a --method the result is plain, and with none it can be a teacher."""
     allowance = shared.allowance(time, epochs)
     options = shared.model_options(model, weights, num_classes, input_size, mean, std)
     from skipless.training import train as job
+    from skipless.training.cluster import Cluster
     from skipless.training.options import RunOptions
     from skipless.training.shipping import Shipping
 
-    run = RunOptions(
-        options, data, out, allowance, resume, seed, flip, shared.methods(method), Shipping.of(int8, target, opset)
-    )
-    _finish(job.train(run), as_json, views.show_run)
+    run = (options, data, out, allowance, resume, seed, flip, shared.methods(method))
+    cluster = Cluster(devices, nodes, strategy, precision, logger is shared.Logger.tensorboard)
+    _finish(job.train(RunOptions(*run, Shipping.of(int8, target, opset), cluster)), as_json, views.show_run)
 
 
 @app.command()

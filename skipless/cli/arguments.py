@@ -2,6 +2,7 @@
 
 import math
 import re
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
 
 LARGEST_SIDE = 4096
 MODEL_HELP = "A timm name, torchvision:NAME, cifar_resnet20, file.py:factory, package.module:factory or a run's folder."
-METHOD_HELP = "Repeat it to combine methods: phase-out, dirac, repvgg, qarepvgg, cut"
-DATA_HELP = "DIR/{train,val}/<class>/, DIR/<class>/, a flat folder of images, or digits, cifar10 or cifar100."
+METHOD_HELP = "Repeat it to combine methods: phase-out, dirac, repvgg, qarepvgg, merged-repvgg, cut"
+DATA_HELP = "DIR/{train,val}/<class>/, DIR/<class>/, a flat folder, Parquet files, or digits, cifar10 or cifar100."
 
 Data = Annotated[str | None, Option(help=DATA_HELP)]
 Out = Annotated[Path | None, Option(help="The run's folder.", show_default="a fresh runs/<model>-<n>")]
@@ -48,7 +49,23 @@ DropGates = Annotated[bool, Option("--drop-gates", help="Replace gates (squeeze-
 KeepGates = Annotated[bool, Option("--keep-gates", help="Accept a skip-free result that still has gates.")]
 OnlyTheseClasses = Annotated[bool, Option("--only-these-classes", help="Keep just the data's classes.")]
 IgnoreLabels = Annotated[bool, Option("--ignore-labels", help="Treat the images as unlabelled.")]
+Devices = Annotated[
+    str, Option(help="On each node: a number, auto, or GPUs such as 0,2.", envvar="LOCAL_WORLD_SIZE", show_envvar=False)
+]
+Nodes = Annotated[int, Option(min=1, help="Machines that share the run.", envvar="GROUP_WORLD_SIZE", show_envvar=False)]
+Strategy = Annotated[str, Option(help="Lightning's: auto, ddp or ddp_find_unused_parameters_true.")]
+Precision = Annotated[
+    str | None, Option(help="Of training: 32-true, bf16-mixed or 16-mixed.", show_default="bfloat16 where it is faster")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of the summary.")]
+
+
+class Logger(StrEnum):
+    csv = "csv"
+    tensorboard = "tensorboard"
+
+
+Logs = Annotated[Logger, Option("--logger", help="Each loss term goes to logs/ as CSV, and to TensorBoard if named.")]
 
 
 def allowance(time: str | None, epochs: float | None) -> Allowance | None:

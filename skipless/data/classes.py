@@ -15,18 +15,18 @@ class ClassMap:
     kept: list[int] | None = None
 
     def index(self, folders: list[str]) -> dict[str, int]:
-        outputs = {_key(name): number for number, name in enumerate(self.names)}
-        if unknown := [name for name in folders if _key(name) not in outputs]:
+        outputs = {class_key(name): number for number, name in enumerate(self.names)}
+        if unknown := [name for name in folders if class_key(name) not in outputs]:
             raise InputError(
                 f"The validation classes {some(unknown)} are not among the training classes. Rename or remove them."
             )
-        return {name: outputs[_key(name)] for name in folders}
+        return {name: outputs[class_key(name)] for name in folders}
 
 
 def match_classes(folders: list[str], known: list[str] | None, outputs: int, only_these: bool) -> ClassMap:
-    """Map `folders`, which are sorted, to the teacher's `outputs`, whose names may be `known`."""
-    positions = {_key(name): number for number, name in enumerate(known or [])}
-    matched = {name: positions[_key(name)] for name in folders if _key(name) in positions}
+    """Map `folders`, sorted or in a file's own order, to the teacher's `outputs`, whose names may be `known`."""
+    positions = {class_key(name): number for number, name in enumerate(known or [])}
+    matched = {name: positions[class_key(name)] for name in folders if class_key(name) in positions}
     if len(set(matched.values())) == len(folders):
         ordered = sorted(folders, key=matched.__getitem__)
         if len(folders) == outputs:
@@ -38,7 +38,7 @@ def match_classes(folders: list[str], known: list[str] | None, outputs: int, onl
             f"just those outputs, {WAYS_OUT}."
         )
     if len(folders) == outputs and all(folders[number] == name for name, number in matched.items()):
-        return ClassMap(folders, "in sorted order")
+        return ClassMap(folders, "in sorted order" if folders == sorted(folders) else "in stored order")
     strangers = [name for name in folders if name not in matched]
     raise InputError(
         f"The data's {len(folders)} classes do not match the teacher's {outputs} outputs: it knows none called "
@@ -47,5 +47,5 @@ def match_classes(folders: list[str], known: list[str] | None, outputs: int, onl
     )
 
 
-def _key(name: str) -> str:
+def class_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold().replace("_", " ").strip()

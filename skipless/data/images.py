@@ -1,39 +1,44 @@
-"""Decoded pictures, in batches of bytes."""
+"""Sets of pictures, in batches of bytes."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from skipless import ranks
 from skipless.data.classes import ClassMap
+from skipless.data.decoding import BROKEN, Decoder
+from skipless.data.listing import Listing
 from skipless.data.preprocessing import Preprocessing
-from skipless.data.sources import UNREADABLE, Listing, Picture, Source, class_names, opened
+from skipless.data.sources import Source
 from skipless.errors import InputError, some
 
-CACHE_BYTES = 2 * 1024**3
+CACHE_BYTES, VALIDATION_CACHE_BYTES = 512 * 1024**2, 32 * 1024**2
+READ_IMAGES, READ_BYTES = 512, 32 * 1024**2  # The most that is decoded at a time.
+BATCHES_AHEAD = 4
 FEWEST_IMAGES = 20  # To train or to score a teacher on.
+CHECKED_IMAGES = 2048  # So many training pictures are read before a run starts.
 
 Batch = tuple[Tensor, Tensor | None]
 
 
 class Images:
-    """Pictures and their labels. They are decoded once if they fit in the cache, else for every batch."""
+    """Pictures and their labels. Those that cannot be read are left out as they are met."""
 
-    def __init__(self, listing: Listing, preprocessing: Preprocessing, classes: ClassMap | None) -> None:
-        self.pictures, self.preprocessing = [picture for picture, _ in listing], preprocessing
-        self.members = torch.arange(len(listing))
-        self.unreadable: set[str] = set()
-        self.labels = self.cache = None
-        if classes is not None and (folders := class_names(listing)):
-            index = classes.index(folders)
-            self.labels = torch.tensor([index[str(name)] for _, name in listing])
-        if len(listing) * np.prod(preprocessing.shape) <= CACHE_BYTES:
-            self.cache, readable = self._decode(self.pictures)
-            self.members = self.members[readable]
+    def __init__(
+        self, listing: Listing, preprocessing: Preprocessing, classes: ClassMap | None, cache_bytes: int = CACHE_BYTES
+    ) -> None:
+        self.decoder, self.preprocessing = Decoder(listing, preprocessing, cache_bytes), preprocessing
+        self.members, self.labels = torch.arange(len(listing)), None
+        if classes is not None and listing.classes:
+            index = classes.index(listing.classes)
+            self.labels = torch.tensor([index[name] for name in listing.classes])[listing.labels]
 
     def __len__(self) -> int:
         return len(self.members)
@@ -47,53 +52,45 @@ class Images:
         part.members = self.members[positions]
         return part
 
+    def readable(self, checking: int = 0) -> "Images":
+        """Without those that are known to be unreadable, once so many have been tried."""
+        deque(self.part(slice(checking)).batches(), maxlen=0)
+        return self.part(torch.from_numpy(self.decoder.rows[self.members.numpy()] != BROKEN))
+
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """Channels-last bytes with their labels, in order."""
-        for members in self.members.split(size or (128 if self.small else 8)):
-            if self.cache is None:
-                pixels, readable = self._decode([self.pictures[member] for member in members])
-                pixels, members = pixels[readable], members[readable]
-            else:
-                pixels = self.cache[members]
-            if len(members):
-                yield pixels.permute(0, 3, 1, 2), None if self.labels is None else self.labels[members]
+        size, fitting = size or (128 if self.small else 8), READ_BYTES // math.prod(self.preprocessing.shape)
+        for members in self.members.split(size * max(1, min(READ_IMAGES, fitting) // size)):
+            pixels, positions = self.decoder.pixels(members.numpy())
+            for start in range(0, len(positions), size):
+                yield self._batch(pixels[start : start + size], positions[start : start + size])
 
     def endless(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
-        """Full batches, in a new order on each pass."""
-        size = min(size, len(self))
-        while True:
-            order = torch.randperm(len(self), generator=generator)
-            yield from self.part(order[: len(order) // size * size]).batches(size)
+        """This rank's share of each pass, in a new order each time. Batches are decoded ahead of their use."""
+        share, ahead = len(self) // ranks.count(), deque[Future[tuple[np.ndarray, np.ndarray]]]()
+        size = min(size, share)
+        with ThreadPoolExecutor(1) as pool:
+            while True:
+                order = self.decoder.listing.shuffled(self.members, generator)[ranks.own() * share :]
+                for positions in order[: share // size * size].view(-1, size).numpy():
+                    ahead.append(pool.submit(self.decoder.pixels, positions))
+                    if len(ahead) > BATCHES_AHEAD and len((decoded := ahead.popleft().result())[1]):
+                        yield self._batch(*decoded)
 
-    def _decode(self, pictures: Sequence[Picture]) -> tuple[Tensor, Tensor]:
-        channels, height, width = self.preprocessing.shape
-        pixels = np.empty((len(pictures), height, width, channels), np.uint8)
-
-        def decode(position: int) -> bool:
-            try:
-                with opened(pictures[position]) as image:
-                    pixels[position] = self.preprocessing.pixels(image)
-            except UNREADABLE:
-                self.unreadable.add(str(pictures[position]))
-                return False
-            return True
-
-        # Tiny pictures spend their time in Python, where threads only contend.
-        with ThreadPoolExecutor() as pool:
-            readable = list((map if self.small else pool.map)(decode, range(len(pictures))))
-        return torch.from_numpy(pixels), torch.tensor(readable, dtype=torch.bool)
+    def _batch(self, pixels: np.ndarray, positions: np.ndarray) -> Batch:
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2), None if self.labels is None else self.labels[positions]
 
 
 @dataclass(frozen=True)
 class Splits:
-    fit: Images
+    fit: Images  # In random order.
     choose: Images  # Training images on which candidates are compared.
     quote: Images  # Nothing is fitted or chosen on these.
     quote_is_training: bool  # There was no validation folder, so a teacher has probably seen `quote`.
 
     @property
     def unreadable(self) -> list[str]:
-        return sorted(self.fit.unreadable | self.quote.unreadable)
+        return sorted({*self.fit.decoder.unreadable, *self.quote.decoder.unreadable})
 
 
 def split(
@@ -105,17 +102,19 @@ def split(
     most_to_fit: int | None = None,
 ) -> Splits:
     """The division depends on the files alone, so that runs with different seeds are quoted on the same images."""
-    quote = Images(source.validation, preprocessing, classes)
     unseen = 0 if source.validation else max(1, min(10_000, len(source.train) // 5))
-    held = min(most, int((len(source.train) - unseen) * choose_share))
+    held = unseen + min(most, int((len(source.train) - unseen) * choose_share))
     order = torch.randperm(len(source.train), generator=torch.Generator().manual_seed(0))
-    order = order if most_to_fit is None else order[: unseen + held + most_to_fit]
-    train = Images([source.train[at] for at in order.tolist()], preprocessing, classes)
-    if not len(train) or (source.validation and not len(quote)):
-        broken = sorted(quote.unreadable if len(train) else train.unreadable)
-        raise InputError(
-            f"None of these images in {source.name} can be read: {some(broken)}. Check that they are whole."
-        )
-    if not source.validation:
-        quote, train = train.part(slice(unseen)), train.part(slice(unseen, None))
-    return Splits(train.part(slice(held, None)), train.part(slice(held)), quote, not source.validation)
+    train = Images(source.train, preprocessing, classes)
+    fit = train.part(order[held:][:most_to_fit])
+    choose, quote = (train.part(part.sort().values) for part in (order[unseen:held], order[:unseen]))
+    if source.validation:
+        quote = Images(source.validation, preprocessing, classes, VALIDATION_CACHE_BYTES)
+    for images in filter(None, (fit, choose, quote)):
+        if next(images.part(slice(None, None, 1 + len(images) // 64)).batches(), None) is None:
+            raise InputError(
+                f"None of these images in {source.name} can be read: {some(images.decoder.unreadable)}. Check that "
+                "they are whole."
+            )
+    checked = min(CHECKED_IMAGES, len(train.decoder.cache))
+    return Splits(fit.readable(checked), choose, quote, not source.validation)

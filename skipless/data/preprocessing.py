@@ -1,5 +1,6 @@
 """From a picture to a network's input."""
 
+import functools
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -60,16 +61,19 @@ class Preprocessing:
         return np.atleast_3d(np.asarray(image))
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        mean, std = (
-            255 * torch.tensor(values, device=pixels.device).view(-1, 1, 1) for values in (self.mean, self.std)
-        )
-        return (pixels - mean).div_(std)
+        return (pixels - _in_bytes(self.mean, pixels.device)).div_(_in_bytes(self.std, pixels.device))
 
     def __str__(self) -> str:
         return (
             f"{'×'.join(map(str, self.shape))}, {self.interpolation}, centre crop {self.crop_fraction:g}, "
             f"mean {listed(self.mean)}, std {listed(self.std)}"
         )
+
+
+@functools.cache
+def _in_bytes(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Kept, as making a tensor on a GPU waits for it."""
+    return 255 * torch.tensor(values, device=device).view(-1, 1, 1)
 
 
 def listed(values: tuple[float, ...]) -> str:

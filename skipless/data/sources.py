@@ -1,110 +1,109 @@
-"""What `--data` names: a folder of pictures or a built-in set, listed but not yet decoded."""
+"""What `--data` names: folders of pictures, Parquet files or a built-in set."""
 
-import os
-from collections.abc import Iterable
+import hashlib
+import json
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
+from skipless.data.folders import SUFFIXES, files_under, pictures_in, subfolders
+from skipless.data.listing import NOTHING, UNREADABLE, Arrays, Listing
+from skipless.data.shards import Shards
 from skipless.errors import InputError, gist, some
 
-Picture = Path | np.ndarray
-Listing = list[tuple[Picture, str | None]]  # Each picture with the name of its class.
-
-SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif"}
-TRAINING_FOLDERS = ("train", "training")
-VALIDATION_FOLDERS = ("val", "valid", "validation", "test")
-UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+TRAINING_NAMES = ("train", "training")
+VALIDATION_NAMES = ("val", "valid", "validation", "test")
+PARQUET = ".parquet"
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
     train: Listing
-    validation: Listing
+    validation: Listing = NOTHING
     mirrors: bool = True  # A mirrored picture keeps its class.
 
     def common_size(self) -> tuple[int, int] | None:
         """The height and width of the training pictures, if a sample of them are all alike."""
         sizes = set()
-        for picture, _ in self.train[:: 1 + len(self.train) // 20]:
+        for position in range(0, len(self.train), 1 + len(self.train) // 20):
             try:
-                with opened(picture) as image:
+                with self.train.open(position) as image:
                     sizes.add(ImageOps.exif_transpose(image).size[::-1])
             except UNREADABLE:
                 continue
         return sizes.pop() if len(sizes) == 1 else None
 
-
-def opened(picture: Picture) -> Image.Image:
-    return Image.open(picture) if isinstance(picture, Path) else Image.fromarray(picture)
-
-
-def class_names(listing: Listing) -> list[str]:
-    return sorted({name for _, name in listing if name is not None})
+    def digest(self) -> str:
+        """Of the pictures' names and classes as JSON, so that the data may move but not change its splits."""
+        digest = hashlib.sha256()
+        for opening, part in ((b"[[", self.train), (b"], [", self.validation)):
+            digest.update(opening)
+            for start in range(0, len(part), 10_000):
+                positions = range(start, min(len(part), start + 10_000))
+                entries = json.dumps([(Path(part.place(at)).name, part.label(at)) for at in positions])[1:-1]
+                digest.update(f"{', ' if start else ''}{entries}".encode())
+        digest.update(b"]]")
+        return digest.hexdigest()[:16]
 
 
 def find_data(name: str) -> Source:
     root = Path(name).expanduser()
     if root.is_dir():
         return _folder(root)
+    if root.is_file() and root.suffix.lower() == PARQUET:
+        return _parquet(root.parent, [root.name], name)
     if name == "digits":
         return _digits()
     if name in ("cifar10", "cifar100"):
         return _cifar(name)
     raise InputError(
-        f"The data folder {name} {'is a file' if root.exists() else 'does not exist'}. Give a folder of images, or one "
-        "of the built-in sets digits, cifar10 and cifar100."
+        f"The data folder {name} {'is a file' if root.exists() else 'does not exist'}. Give a folder of images or of "
+        "Parquet files, or one of the built-in sets digits, cifar10 and cifar100."
     )
 
 
 def _folder(root: Path) -> Source:
-    folders = {folder.name.lower(): folder for folder in _subfolders(root)}
-    train = next((folders[name] for name in TRAINING_FOLDERS if name in folders), None)
-    validations = [folders[name] for name in VALIDATION_FOLDERS if name in folders]
-    if train is None and validations and len(validations) == len(folders):
+    folders = {folder.name.lower(): folder for folder in subfolders(root)}
+    training = next((folders[name] for name in TRAINING_NAMES if name in folders), None)
+    validations = [folders[name] for name in VALIDATION_NAMES if name in folders]
+    train = pictures_in(training or root)
+    if len(train) < 10 and (files := list(files_under(root, {PARQUET}))):  # A data card may have a figure or two.
+        return _parquet(root, files, str(root))
+    if training is None and validations and len(validations) == len(folders):
         raise InputError(f"{root} has {validations[0].name}/ but no train/. Put the training images in train/.")
-    if train is None:
-        return Source(str(root), _listing(root), [])
-    return Source(str(root), _listing(train), _listing(validations[0]) if validations else [])
-
-
-def _listing(folder: Path) -> Listing:
-    labelled: Listing = [(path, child.name) for child in _subfolders(folder) for path in _pictures_under(child)]
-    loose = _pictures(folder, (entry.name for entry in folder.iterdir() if entry.is_file()))
-    if not labelled and not loose:
+    parts = [train, pictures_in(validations[0])] if training and validations else [train]
+    for empty in (part for part in parts if not part):
         raise InputError(
-            f"There are no images in {folder}. Put them there, or in one folder a class ({some(sorted(SUFFIXES), 20)})."
+            f"There are no images in {empty.folder}. Put them there, or in one folder a class "
+            f"({some(sorted(SUFFIXES), 20)})."
         )
-    # A stray preview beside class folders is no sample, and a stray folder beside many pictures is no class.
-    return labelled if len(labelled) >= len(loose) else [(path, None) for path in loose]
+    return Source(str(root), train, parts[1] if len(parts) > 1 else NOTHING)
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(child for child in folder.iterdir() if child.is_dir() and not _is_hidden(child.name))
-
-
-def _pictures(folder: Path, names: Iterable[str]) -> list[Path]:
-    return [
-        folder / name for name in sorted(names) if not _is_hidden(name) and name[name.rfind(".") :].lower() in SUFFIXES
-    ]
-
-
-def _pictures_under(top: Path) -> list[Path]:
-    found, visited = [], set()
-    for folder, children, names in os.walk(top, followlinks=True):
-        real = os.path.realpath(folder)
-        children[:] = [] if real in visited else sorted(child for child in children if not _is_hidden(child))
-        found += [] if real in visited else _pictures(Path(folder), names)
-        visited.add(real)
-    return found
+def _parquet(root: Path, paths: list[str], name: str) -> Source:
+    """The last word in a file's path that names a split says which it is in."""
+    splits = defaultdict(list)
+    for path in paths:
+        words = [word for word in re.findall("[a-z]+", path.lower()) if word in (*TRAINING_NAMES, *VALIDATION_NAMES)]
+        splits[words[-1] if words and len(paths) > 1 else ""].append(root / path)
+    train, validation = (
+        next((splits[name] for name in names if name in splits), [])
+        for names in ((*TRAINING_NAMES, ""), VALIDATION_NAMES)
+    )
+    if not train:
+        raise InputError(f"{root} has {validation[0].name} but no training files. Name them train-*.parquet.")
+    if len(folders := sorted({path.parent for path in train})) > len({path.name for path in train}):
+        raise InputError(f"{root} holds several data sets ({some(folders)}). Give --data one of them.")
+    parts = [Shards(files) for files in (train, validation) if files]
+    if not all(parts):
+        raise InputError(f"The Parquet files of a split in {root} have no rows. Fill them, or move them away.")
+    return Source(name, parts[0], parts[1] if validation else NOTHING)
 
 
 def _digits() -> Source:
@@ -113,8 +112,8 @@ def _digits() -> Source:
 
     digits = load_digits()
     pictures = (digits.images * (255 / 16)).round().astype(np.uint8)
-    listing = [(picture, str(label)) for picture, label in zip(pictures, digits.target, strict=True)]
-    train, validation = train_test_split(listing, test_size=0.2, stratify=digits.target, random_state=0)
+    parts = train_test_split(np.arange(len(pictures)), test_size=0.2, stratify=digits.target, random_state=0)
+    train, validation = (Arrays(pictures[part], digits.target[part], "0123456789") for part in parts)
     return Source("digits", train, validation, mirrors=False)
 
 
@@ -126,8 +125,5 @@ def _cifar(name: str) -> Source:
         parts = [(CIFAR10 if name == "cifar10" else CIFAR100)(cache, train, download=True) for train in (True, False)]
     except (OSError, RuntimeError) as error:
         raise InputError(f"Cannot download {name} to {cache}: {gist(error)}. Give it as a folder of images.") from error
-    train, validation = (
-        [(picture, part.classes[label]) for picture, label in zip(part.data, part.targets, strict=True)]
-        for part in parts
-    )
+    train, validation = (Arrays(part.data, np.array(part.targets), part.classes) for part in parts)
     return Source(name, train, validation)

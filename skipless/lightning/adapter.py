@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytorch_lightning
 from torch import Tensor, nn
 
+from skipless import ranks
 from skipless.checkpoint.versions import read_stored
 from skipless.errors import InputError
 from skipless.graph.cost import graph_cost
@@ -198,10 +199,9 @@ class MethodCallback(Callback):
         module.to(trainer.strategy.root_device)
         if (given := self._given("calibration")) is None:
             given = network_inputs(trainer, module, surgery.original)
-        surgery.prepare(module, [given] if isinstance(given, Tensor) else given, self._given("example"))
-        # DDP copies the first rank's weights, so the others need its layout.
-        if (first := trainer.strategy.broadcast(surgery.stored())) != surgery.stored():
-            surgery.restore(module, first)
+        with ranks.together():
+            ranks.agree(surgery.original.state_dict().values())  # As DDP would, had it come first.
+            surgery.prepare(module, [given] if isinstance(given, Tensor) else given, self._given("example"))
         self._adopt(surgery, method, "")
         _copy_again(trainer, module)
 

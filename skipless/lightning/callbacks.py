@@ -50,7 +50,7 @@ class Dirac(_Named):
 
 
 class RepVGG(_Named):
-    """Trains each 3×3 convolution as parallel branches that fold into one. Option: `quantisable`."""
+    """Trains each 3×3 convolution as parallel branches that fold into one. Options: `quantisable`, `merged`."""
 
     kind = METHODS["repvgg"]
 

@@ -38,7 +38,8 @@ class Driver:
             if result is None:
                 return None
             total = self.method.total(result["loss"] if isinstance(result, Mapping) else result, labels_in(batch))
-            for name, value in self.method.logs().items():
+            terms = {f"loss/{name}": term for name, term in self.method.terms.items()}
+            for name, value in (self.method.logs() | terms).items():
                 module.log(f"skipless/{name}", value, batch_size=1)
             return {**result, "loss": total} if isinstance(result, Mapping) else total
 

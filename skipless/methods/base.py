@@ -3,8 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy, dissect, no_skips
 from skipless.methods.dressing import dress, forget, recentre
-from skipless.methods.part import Choice, Part, Setting
+from skipless.methods.part import Choice, Part, Setting, Terms
 from skipless.methods.starts import chain_student, cut_student
 from skipless.methods.teaching import Tutor
 from skipless.narrowing.allocation import Chip, even_plan
@@ -25,6 +25,7 @@ from skipless.narrowing.warm_start import stood_in_for, warm_start
 from skipless.nn.dirac import DiracConv2d
 from skipless.nn.fading import Fade, FadingBlock
 from skipless.nn.folding import folded_copy
+from skipless.nn.gradients import safe_gradients
 from skipless.nn.joints import Gate
 from skipless.nn.modes import looks_untrained
 
@@ -61,7 +62,9 @@ class Method(Part):
         self.chip, self.drop_gates = Chip(), False
         self.bare = False  # Leave a warm start's blocks without BatchNorm, for an optimiser that needs none.
         self._from_teacher = self._padded = self._teacher_untrained = False
+        self.terms: Terms = {}  # Of the latest loss, without their gradients.
         self._tutor: Tutor | None = None
+        self._guard: Any = nullcontext()
         self.check()
 
     @property
@@ -169,26 +172,33 @@ class Method(Part):
         for part in self.parts:
             part.finish()
 
-    def watching(self, network: nn.Module) -> AbstractContextManager[None]:
+    @contextmanager
+    def watching(self, network: nn.Module) -> Iterator[None]:
         """Note what `loss` needs of the forward passes in this block."""
-        return nullcontext() if self._tutor is None else self._tutor.watching(network)
+        self._guard = safe_gradients(network)
+        with self._guard, nullcontext() if self._tutor is None else self._tutor.watching(network):
+            yield
 
     def loss(self, labels: Tensor | None = None) -> Tensor:
         """The method's own terms for the passes that were just watched."""
-        terms = [part.penalty() for part in self.parts]
+        terms = {name: term for part in self.parts for name, term in part.penalty().items()}
         if self._tutor is not None:
             if self._teacher_untrained:
                 raise InputError(UNTRAINED)
             passes = list(self._tutor.seen(labels, self.logits))
-            for part in self.parts:
+            for part, seen in itertools.product(self.parts, passes):
                 part.turn = self.turn
-                terms += [term / len(passes) for term in map(part.lesson, passes) if term is not None]
+                with self._guard:
+                    terms |= {name: terms.get(name, 0) + term / len(passes) for name, term in part.lesson(seen).items()}
             self.turn += 1
-        return sum((term for term in terms if term is not None), torch.zeros(()))
+        self.terms = {name: term.detach() for name, term in terms.items()}
+        return sum(terms.values(), torch.zeros(()))
 
     def total(self, task_loss: Tensor, labels: Tensor | None = None) -> Tensor:
         """The loss to step on: the task's, at the weight that the method gives it, and the method's own."""
-        return math.prod(part.task_share() for part in self.parts) * task_loss + self.loss(labels)
+        task, own = math.prod(part.task_share() for part in self.parts) * task_loss, self.loss(labels)
+        self.terms["task"] = task.detach()
+        return task + own
 
     def logs(self) -> dict[str, Tensor]:
         return {name: value for part in self.parts for name, value in part.figures().items()}

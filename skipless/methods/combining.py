@@ -12,12 +12,13 @@ from skipless.methods.dirac import Dirac
 from skipless.methods.kd import KD
 from skipless.methods.lit import LIT
 from skipless.methods.phase_out import PhaseOut
-from skipless.methods.repvgg import QARepVGG, RepVGG
+from skipless.methods.repvgg import MergedRepVGG, QARepVGG, RepVGG
 from skipless.methods.residual_distillation import ResidualDistillation
 from skipless.methods.tailor import Tailor
 
 METHODS: dict[str, type[Method]] = {
-    kind.name: kind for kind in (ResidualDistillation, PhaseOut, Dirac, RepVGG, QARepVGG, KD, LIT, Tailor, Cut)
+    kind.name: kind
+    for kind in (ResidualDistillation, PhaseOut, Dirac, RepVGG, QARepVGG, MergedRepVGG, KD, LIT, Tailor, Cut)
 }
 
 Spec = tuple[str, dict[str, Any]]  # A method's name and options.

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from skipless.methods.base import Taught
 from skipless.methods.distances import output_distance
-from skipless.methods.part import Choice, Positive, Share
+from skipless.methods.part import Choice, Positive, Share, Terms
 from skipless.methods.teaching import Seen
 
 
@@ -18,8 +16,8 @@ class KD(Taught):
     temperature: Positive = 4.0
     weight: Share = 0.9
 
-    def lesson(self, seen: Seen) -> Tensor:
-        return self.weight * output_distance(seen.output, seen.answer, seen.logits, self.temperature)
+    def lesson(self, seen: Seen) -> Terms:
+        return {"kd": self.weight * output_distance(seen.output, seen.answer, seen.logits, self.temperature)}
 
     def task_share(self) -> float:
         return 1 - self.weight

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from torch import Tensor, fx
+import torch
+from torch import fx
 
 from skipless.graph.trace import computed, readers, section, trace
 from skipless.methods.distances import square_error
 from skipless.methods.kd import KD
-from skipless.methods.part import Positive, Setting, Share
+from skipless.methods.part import Positive, Setting, Share, Terms
 from skipless.methods.teaching import Places, Seen, stage_ends
 from skipless.nn.folding import Foldable
 
@@ -36,13 +37,14 @@ class LIT(KD):
         self.stages = [section(graph, [nodes[start]], nodes[end]) for start, end in pairwise(places.values())]
         return places
 
-    def lesson(self, seen: Seen) -> Tensor:
+    def lesson(self, seen: Seen) -> Terms:
         if not (share := self._stage_share()):
             return super().lesson(seen)
         # The first stage has the same input in both networks.
         later = [stage(seen.wanted[path].clone()) for stage, path in zip(self.stages, self.ends, strict=False)]
         maps = zip([seen.maps[self.ends[0]], *later], self.ends, strict=True)
-        return (1 - share) * super().lesson(seen) + share * sum(square_error(y, seen.wanted[path]) for y, path in maps)
+        errors = torch.stack([square_error(y, seen.wanted[path]) for y, path in maps])
+        return {"kd": (1 - share) * super().lesson(seen)["kd"], "stages": share * errors.sum()}
 
     def task_share(self) -> float:
         return (1 - self._stage_share()) * super().task_share()

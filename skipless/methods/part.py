@@ -17,6 +17,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Init = Literal["auto", "teacher", "random", "dirac"]
+Terms = dict[str, Tensor]  # What is added to the loss, under the names that it is logged by.
 
 
 class Choice(Enum):
@@ -81,13 +82,13 @@ class Part:
     def finish(self) -> None:
         """The run has had its whole length."""
 
-    def penalty(self) -> Tensor | None:
-        """A loss that needs no data."""
-        return None
+    def penalty(self) -> Terms:
+        """Losses that need no data."""
+        return {}
 
-    def lesson(self, seen: Seen) -> Tensor | None:
-        """A loss that needs the teacher."""
-        return None
+    def lesson(self, seen: Seen) -> Terms:
+        """Losses that need the teacher."""
+        return {}
 
     def task_share(self) -> float:
         """The weight of the task's own loss."""

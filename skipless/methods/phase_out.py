@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy
 from skipless.methods.fading import Fading
-from skipless.methods.part import NotNegative, Share
+from skipless.methods.part import NotNegative, Share, Terms
 from skipless.nn.fading import Fade
 
 SNAP = 0.99  # An α that gets this far is 1 from then on.
@@ -60,11 +60,11 @@ class PhaseOut(Fading):
                 fade.learned.copy_(fade.alpha)
                 fade.multiplier.add_(fade.learned - 1, alpha=self.rate)
 
-    def penalty(self) -> Tensor | None:
+    def penalty(self) -> Terms:
         if not self.multiplier:
-            return None
+            return {}
         gaps = torch.cat([fade.alpha for fade in self.fades]) - 1
-        return (gaps * (self._multipliers() + self.damping / 2 * gaps)).sum()
+        return {"constraint": (gaps * (self._multipliers() + self.damping / 2 * gaps)).sum()}
 
     def figures(self) -> dict[str, Tensor]:
         return super().figures() | ({"lambda": self._multipliers().float().mean()} if self.multiplier else {})

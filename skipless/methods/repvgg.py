@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from skipless.errors import InputError
 from skipless.methods.base import Method
 from skipless.methods.part import Choice
 from skipless.nn.blocks import Unit
-from skipless.nn.branches import Branches
+from skipless.nn.branches import Branches, MergedBranches
+from skipless.nn.norms import new_norm, with_norm
 
 
 @dataclass(eq=False, kw_only=True)
@@ -16,10 +18,19 @@ class RepVGG(Method):
     makes = frozenset({Choice.KERNELS})
 
     quantisable: bool = False
+    merged: bool = False
+
+    def check(self) -> None:
+        super().check()
+        if self.merged and self.quantisable:
+            raise InputError(f"{self.name} cannot be both merged and quantisable. Keep one.")
 
     def unit(self, conv: nn.Conv2d, warm: bool) -> Unit:
         if conv.kernel_size == (1, 1):
             return super().unit(conv, warm)
+        if self.merged:
+            rescaled, norm = with_norm(conv) if warm else (conv, new_norm(conv))
+            return (MergedBranches.equal_to if warm else MergedBranches)(rescaled), norm
         return (Branches.equal_to if warm else Branches)(conv, self.quantisable), None
 
 
@@ -30,3 +41,12 @@ class QARepVGG(RepVGG):
     name = "qarepvgg"
 
     quantisable: bool = True
+
+
+@dataclass(eq=False, kw_only=True)
+class MergedRepVGG(RepVGG):
+    """Likewise."""
+
+    name = "merged-repvgg"
+
+    merged: bool = True

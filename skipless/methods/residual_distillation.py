@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from skipless.graph.trace import computed, output_of, section
 from skipless.methods.base import Taught
 from skipless.methods.distances import channels_last, output_distance, relative_square_error
-from skipless.methods.part import Setting
+from skipless.methods.part import Setting, Terms
 from skipless.methods.teaching import Places, Seen, stage_ends
 from skipless.nn.blocks import Unit
 from skipless.nn.dirac import DiracConv2d
@@ -68,13 +68,13 @@ class ResidualDistillation(Taught):
         self.written = {path: torch.tensor(kept) for path, kept in setting.written.items()}
         return places
 
-    def lesson(self, seen: Seen) -> Tensor:
+    def lesson(self, seen: Seen) -> Terms:
         return self._published(seen) if self.published else self._warm(seen)
 
     def is_scheduled(self) -> bool:
         return self.published
 
-    def _published(self, seen: Seen) -> Tensor:
+    def _published(self, seen: Seen) -> Terms:
         fallen = (1 - math.cos(math.pi * min(1, self.progress / self.recipe.falling_share))) / 2
         paths = [self._through_tail(stage, seen) for stage in range(len(self.held))]
         finals = [*(final for final, _ in paths), seen.maps[self.ends[-1]]]
@@ -87,24 +87,28 @@ class ResidualDistillation(Taught):
             for _, y in paths
         ]
         eta = 1 + (self.recipe.final_eta - 1) * fallen
-        return eta * (sum(tasks) + self.recipe.distance * torch.stack(distances).sum())
+        terms = {"distance": eta * self.recipe.distance * torch.stack(distances).sum()}
+        return terms | ({"tails": eta * torch.stack(tasks).sum()} if tasks else {})
 
-    def _warm(self, seen: Seen) -> Tensor:
-        outputs, tails = output_distance(seen.output, seen.answer, seen.logits), len(self.held)
+    def _warm(self, seen: Seen) -> Terms:
+        terms, tails = (
+            {"outputs": OUTPUT_WEIGHT * output_distance(seen.output, seen.answer, seen.logits)},
+            len(self.held),
+        )
         if tails:
             # One tail a step, on a few images, gives the same gradient on average for a fraction of the work.
             few = math.ceil(len(seen.x) / TAIL_SHARE)
             _, through = self._through_tail(self.turn % tails, seen, few)
-            outputs = (
-                outputs + output_distance(through, [y[:few] for y in tensors_in(seen.answer)], seen.logits) / tails
-            )
+            answers = [y[:few] for y in tensors_in(seen.answer)]
+            terms["tails"] = OUTPUT_WEIGHT / tails * output_distance(through, answers, seen.logits)
+        self.written = {path: kept.to(seen.x.device) for path, kept in self.written.items()}
         wanted = seen.wanted | {
-            path: channels_last(seen.wanted[path]).index_select(-1, kept.to(seen.x.device)).movedim(-1, 1)
+            path: channels_last(seen.wanted[path]).index_select(-1, kept).movedim(-1, 1)
             for path, kept in self.written.items()
             if path in seen.maps
         }
-        matching = torch.stack([relative_square_error(y, wanted[path]) for path, y in seen.maps.items()]).mean()
-        return WARM_LOSS_SCALE * (matching + OUTPUT_WEIGHT * outputs)
+        terms["blocks"] = torch.stack([relative_square_error(y, wanted[path]) for path, y in seen.maps.items()]).mean()
+        return {name: WARM_LOSS_SCALE * term for name, term in terms.items()}
 
     def _through_tail(self, stage: int, seen: Seen, images: int | None = None) -> tuple[Tensor, Any]:
         """The teacher's last feature map and output when it goes on from the student's stage."""

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from skipless.graph.anatomy import Anatomy
 from skipless.methods.base import Taught
 from skipless.methods.distances import square_error
 from skipless.methods.fading import Fading
-from skipless.methods.part import Choice, Positive, Share
+from skipless.methods.part import Choice, Positive, Share, Terms
 from skipless.methods.teaching import Seen
 from skipless.nn.fading import Fade
 from skipless.nn.modes import tensors_in
@@ -32,9 +32,10 @@ class Tailor(Fading, Taught):
         gap = min(self.until / len(self.fades), self.every / self.epochs if self.epochs else math.inf)
         return float(self.progress >= gap * (position + 1) - 1e-9)
 
-    def lesson(self, seen: Seen) -> Tensor:
+    def lesson(self, seen: Seen) -> Terms:
         pairs = zip(tensors_in(seen.output), tensors_in(seen.answer), strict=True)
-        return self.weight * torch.stack([square_error(output.float(), answer) for output, answer in pairs]).mean()
+        errors = torch.stack([square_error(output.float(), answer) for output, answer in pairs])
+        return {"logits": self.weight * errors.mean()}
 
     def task_share(self) -> float:
         return 1 - self.weight

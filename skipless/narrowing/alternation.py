@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_input
 
+from skipless import ranks
 from skipless.narrowing.flow import Flow, passed_through
 from skipless.narrowing.pixels import Pixels, as_kernel
 from skipless.narrowing.regression import Regression, gram
@@ -40,11 +41,11 @@ def alternated(block: PlainBlock, regression: Regression, pixels: Pixels, flow: 
         active, end = pixels.of_batch(number, maps) > 0, pixels.ends[number]
         pulls[end - len(active) : end] = pixels.of_batch(number, pull) * active
         together += gram(active) * (len(active) / len(pulls))
-        outputs += [output] if sum(each[:, 0].numel() for each in outputs) < SCALING_ROWS else []
+        outputs += [output] if sum(each[:, 0].numel() for each in outputs) * ranks.count() < SCALING_ROWS else []
         if end >= len(pulls):
             break
     taps, summed = weighted.flatten(2), weighted.sum((2, 3))
-    curvature = torch.einsum("oit,ojt->ij", taps, taps).lerp(summed.T @ summed, COHERENCE) * together
+    curvature = torch.einsum("oit,ojt->ij", taps, taps).lerp(summed.T @ summed, COHERENCE) * ranks.mean(together)
     curvature.diagonal().mul_(1 + DAMPING).add_(1e-3 * curvature.diagonal().mean() + 1e-30)
     inverse = torch.linalg.inv(curvature)
     weights, bias = (part @ inverse for part in regression.fit(pulls))
@@ -59,4 +60,5 @@ def alternated(block: PlainBlock, regression: Regression, pixels: Pixels, flow: 
             torch.stack([trial - output, wanted.to(output) - output]).movedim(2, -1).flatten(1, 3).float() @ metric
         )
         products += changes.flatten(1) @ changes.flatten(1).T
+    ranks.mean(products)
     return moved(0.5 * (products[0, 1] / (products[0, 0] + 1e-30)).clamp(0, 2.5).item())

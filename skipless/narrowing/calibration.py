@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from skipless import ranks
 from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy
 from skipless.graph.trace import computed
@@ -19,6 +20,7 @@ def calibration_batches(anatomy: Anatomy, inputs: Iterable[Tensor], sets: int = 
     """As many of these inputs as `sets` warm starts can use, in small batches on the teacher's device."""
     first, *maps = [math.prod(node.meta["shape"][1:]) for node in computed(anatomy.graph) if node.meta["shape"]]
     size, wanted = max(4, min(64, 6_500_000 // max(maps))), sets * max(32, min(MOST_IMAGES, MOST_VALUES // first))
+    size += -size % ranks.count()  # Each rank takes an equal share of every batch.
     pool, filled = torch.empty(0), 0
     for batch in inputs:
         if not filled:
@@ -28,9 +30,10 @@ def calibration_batches(anatomy: Anatomy, inputs: Iterable[Tensor], sets: int = 
             filled += len(pool[filled : filled + len(batch)].copy_(batch[: wanted - filled].detach()))
         if filled == wanted:
             break
-    if not filled:
+    pool = ranks.first(pool[: filled - filled % ranks.count()])
+    if not len(pool):
         raise InputError("There are no calibration images. Give a few hundred real ones.")
-    batches = list(pool[:filled].split(size))
+    batches = list(pool.split(size))
     if not all(batch.isfinite().all() for batch in batches):
         raise InputError("The calibration images hold NaN or infinity. Check how they are loaded and normalised.")
     return batches

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skipless import ranks
 from skipless.graph.anatomy import Anatomy
 from skipless.narrowing.calibration import STORED
 from skipless.narrowing.flow import Flow, passed_through
@@ -32,8 +33,9 @@ class Effort:
     relu_rounds: int
     alternations: int
 
-    def rows(self, features: int) -> int:
-        return min(max(self.fewest_rows, self.rows_per_feature * features), MOST_VALUES // features)
+    def rows(self, features: int) -> float:
+        """For each rank."""
+        return min(max(self.fewest_rows, self.rows_per_feature * features), MOST_VALUES // features) / ranks.count()
 
     def rounds(self, joint: Joint) -> int:
         return self.relu_rounds if isinstance(joint, nn.ReLU | nn.ReLU6) else 0
@@ -128,7 +130,7 @@ class Candidates:
     def hidden_metric(self, level: int) -> Tensor:
         return torch.block_diag(*(metrics[level] for metrics in self.hidden_metrics))
 
-    def pixelwise(self) -> tuple[Tensor, Tensor, float]:
+    def pixelwise(self) -> tuple[Tensor, Tensor, Callable[[], float]]:
         """Choosing for the last convolution, as if a dropped channel could be made up for only within its pixel.
 
         Returns the covariance of the candidates, the weights that they are read with, and the error with all of them.
@@ -148,12 +150,20 @@ class Candidates:
         kernel = F.pad(last.weight.float(), (0, 0, 0, 0, 0, self.encode.shape[1]))
         prior = torch.cat([as_matrix(last.weight[:, :, :1, :1]) * (not spatial), self.decode])
         weights, bias = regression.fit(targets, prior)
-        errors = (regression.outputs(weights, bias) - targets)[:: 1 + rows // 4096].float() @ self.metric
-        floor = errors.square().sum(1).mean().item() * (rows + count) / max(rows - count, rows / 2)
+
+        def floor() -> float:
+            error, whole = mean_error(regression.outputs(weights, bias) - targets, self.metric), rows * ranks.count()
+            return error * (whole + count) / max(whole - count, whole / 2)
+
         if not spatial:
             return regression.gram, weights @ self.metric, floor
         kernel[:, :, last.kernel_size[0] // 2, last.kernel_size[1] // 2] += weights.T
         return regression.gram, reading_weights(kernel, self.metric), floor
+
+
+def mean_error(misses: Tensor, metric: Tensor) -> float:
+    sums = [(part.float() @ metric).square().sum() for part in misses.split(4096)]
+    return ranks.mean(torch.stack(sums).sum() / len(misses)).item()
 
 
 def reading_weights(kernel: Tensor, metric: Tensor) -> Tensor:

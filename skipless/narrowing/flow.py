@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
+from skipless import ranks
 from skipless.graph.anatomy import Anatomy
 from skipless.graph.trace import computed, section, sources
 from skipless.narrowing.calibration import STORED
@@ -38,13 +39,17 @@ class Stream:
 
 
 class Flow:
-    def __init__(self, inputs: list[Tensor]) -> None:
+    """This rank's share of each batch."""
+
+    def __init__(self, batches: list[Tensor]) -> None:
+        inputs = [batch.chunk(ranks.count())[ranks.own()] for batch in batches]
         self.teacher, self.student = Stream(inputs), Stream(inputs)
         self.inputs, self.device = inputs, inputs[0].device
 
     def room(self, values: int) -> list[int]:
         """The sizes of the batches that can be held where an image's maps have this many values."""
-        return [len(batch) for batch in self.inputs[: max(1, MOST_VALUES // (values * len(self.inputs[0])))]]
+        count = MOST_VALUES // (values * len(self.inputs[0]) * ranks.count())
+        return [len(batch) for batch in self.inputs[: max(1, count)]]
 
     def hold(self, least: int, most: int) -> None:
         for stream in (self.teacher, self.student):

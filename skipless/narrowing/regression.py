@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from skipless import ranks
 from skipless.memory import release_memory
 from skipless.nn.precision import quick_type
 
@@ -29,17 +30,20 @@ def _onednn_products() -> Iterator[None]:
 
 
 class Regression:
-    """Fits `targets ≈ rows·W + b`, pulled towards a prior W. `rows` is samples × features, and is overwritten."""
+    """Fits `targets ≈ rows·W + b`, pulled towards a prior W. `rows` is samples × features, and is overwritten.
+
+    Each rank gives as many rows of its own, and all get the fit to the whole.
+    """
 
     def __init__(self, rows: Tensor) -> None:
         self.rows, self.mean, self.chunk = rows, _mean(rows), _chunk(rows)
         for chunk in rows.split(_chunk(rows) // 8):
             chunk.copy_(chunk - self.mean)
         self._tidy()
-        self.gram = gram(rows)
+        self.gram = ranks.mean(gram(rows))
         variances = self.gram.diagonal()
         # Few samples a feature call for a stronger pull; the floor keeps dead channels solvable.
-        strength = RIDGE * max(1.0, 150 * rows.shape[1] / len(rows))
+        strength = RIDGE * max(1.0, 150 * rows.shape[1] / len(rows) / ranks.count())
         self.ridge = strength * (variances + 0.05 * variances.mean() + 1e-12)
         variances.add_(self.ridge)
 
@@ -65,7 +69,7 @@ class Regression:
         total = self.mean.new_zeros(len(self.mean), targets.shape[1])
         for rows, wanted in zip(self.rows.split(self.chunk), targets[: len(self.rows)].split(self.chunk), strict=True):
             total += rows.float().T @ (wanted - centre)
-        return total.div_(len(self.rows))
+        return ranks.mean(total.div_(len(self.rows)))
 
     def solve(self, moments: Tensor) -> Tensor:
         half = torch.linalg.solve_triangular(self.factor, moments, upper=False)  # cholesky_solve copies the factor.
@@ -104,7 +108,7 @@ class Regression:
                 last.copy_(new)
                 moments += rows.T @ change
                 total += change.sum(0)
-            step, shift = self.solve(moments / len(targets)), total / len(targets)
+            step, shift = self.solve(ranks.mean(moments / len(targets))), ranks.mean(total / len(targets))
             weights, centre = weights + step, centre + shift
         return weights, centre - self.mean @ weights
 
@@ -113,7 +117,7 @@ class Regression:
         moments = self.moments(targets, _mean(targets))
         whitened = torch.linalg.solve_triangular(self.factor, moments, upper=False)
         weighted = whitened @ metric
-        directions = torch.linalg.eigh(weighted @ weighted.T).eigenvectors.flip(1)[:, :count]
+        directions = ranks.first(torch.linalg.eigh(weighted @ weighted.T).eigenvectors.flip(1)[:, :count])
         return torch.linalg.solve_triangular(self.factor.T, directions, upper=True), directions.T @ whitened
 
 
@@ -141,7 +145,8 @@ def root_of(matrix: Tensor) -> Tensor:
 
 
 def _mean(rows: Tensor) -> Tensor:
-    return torch.stack([chunk.float().sum(0) for chunk in rows.split(_chunk(rows) // 8)]).sum(0) / len(rows)
+    sums = [chunk.float().sum(0) for chunk in rows.split(_chunk(rows) // 8)]
+    return ranks.mean(torch.stack(sums).sum(0) / len(rows))
 
 
 def _chunk(rows: Tensor) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from skipless import ranks
+
 ROUNDS = 16
 
 
@@ -52,7 +54,7 @@ def best_units(
     covariance: Tensor, weights: Tensor, members: Tensor, count: int, first: tuple[int, int | None] = (0, None)
 ) -> Tensor:
     *_, (units, _) = shrinking(covariance, weights, members, count, first)
-    return units
+    return ranks.first(units)
 
 
 def units_of(channels: int, taps: int, unit: int, device: torch.device) -> Tensor:

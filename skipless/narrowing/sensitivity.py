@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from skipless import ranks
 from skipless.graph.anatomy import Anatomy
 from skipless.narrowing.regression import gram, root_of
 from skipless.nn.modes import tensors_in, watching
@@ -25,10 +26,12 @@ def error_metrics(anatomy: Anatomy, batches: Sequence[Tensor]) -> Metrics:
     layers = {path: [*anatomy.block(path).convs[:-1], anatomy.block(path).sum] for path in anatomy.nodes}
     moments: dict[nn.Module, Tensor] = {}
     values: dict[nn.Module, Tensor] = {}
-    generator, watched = torch.Generator().manual_seed(0), [layer for each in layers.values() for layer in each]
+    watched = [layer for each in layers.values() for layer in each]
     # A backward pass holds every layer's maps at once.
     batches = [part for batch in batches for part in batch.chunk(4)]
-    for batch in batches:
+    numbers = range(ranks.own(), len(batches) + -len(batches) % ranks.count(), ranks.count())
+    for number in numbers:
+        batch, generator = batches[number % len(batches)], torch.Generator().manual_seed(number)
         noting = watching(watched, lambda layer, _, output: values.update({layer: output}))
         with torch.enable_grad(), noting, quickly(anatomy.device):
             outputs = tensors_in(anatomy.graph(batch.to(anatomy.dtype, copy=True).requires_grad_().clone()))
@@ -42,7 +45,8 @@ def error_metrics(anatomy: Anatomy, batches: Sequence[Tensor]) -> Metrics:
             moment *= 1 - COHERENCE + COHERENCE * together / (moment.trace() + 1e-30)
             moments[layer] = moments[layer].add_(moment) if layer in moments else moment
         values.clear()
-    return {path: [_root(moments.pop(layer) / len(batches)) for layer in each] for path, each in layers.items()}
+    roots = {layer: _root(ranks.mean(moments.pop(layer) / len(numbers))) for layer in watched}
+    return {path: [roots[layer] for layer in each] for path, each in layers.items()}
 
 
 def _root(moment: Tensor) -> Tensor:

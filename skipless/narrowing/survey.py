@@ -8,7 +8,7 @@ from torch import Tensor
 
 from skipless.graph.anatomy import Anatomy
 from skipless.narrowing.allocation import Curve, Errors, Shape, can_delete, can_join, can_split
-from skipless.narrowing.candidates import Candidates, Effort
+from skipless.narrowing.candidates import Candidates, Effort, mean_error
 from skipless.narrowing.flow import Flow, between
 from skipless.narrowing.plan import Plan, group_cost, spreads, whole_levels
 from skipless.narrowing.selection import shrinking, units_of
@@ -45,9 +45,8 @@ def survey(anatomy: Anatomy, even: Plan, batches: list[Tensor], metrics: Metrics
             wide.propose(min(lead.convs[0].in_channels, 2 * len(paths) * group.widths[-1]), refit=len(paths) > 1)
             curves |= {(paths, split): curve for split, curve in _curves(wide, can_split(anatomy, path))}
             if len(paths) == 1 and can_delete(anatomy, path) and path not in stage_ends:
-                rows = wide.pixels[-1].of(flow.teacher.maps, enough=EFFORT.fewest_rows)
-                misses = (rows - wide.targets[-1][: len(rows)]).float() @ wide.metric
-                deleted[path] = misses.square().sum(1).mean().item()
+                rows = wide.pixels[-1].of(flow.teacher.maps, enough=EFFORT.rows(1))
+                deleted[path] = mean_error(rows - wide.targets[-1][: len(rows)], wide.metric)
         width = 2 * group.carries if group.carries else max(group.widths[-1:], default=1)
         usual.append(np.interp(width, *curves[group.paths, False]))
         flow.teacher.advance(quick_copy(anatomy.truth.block(path), flow.device))
@@ -67,8 +66,8 @@ def _runs(anatomy: Anatomy, first: str) -> Iterator[tuple[str, ...]]:
 
 
 def _curves(wide: Candidates, splits: bool) -> Iterator[tuple[bool, Curve]]:
-    covariance, weights, floor = wide.pixelwise()
-    unit, own = wide.unit, wide.own[-1] // wide.unit
+    covariance, weights, measure_floor = wide.pixelwise()
+    unit, own, floor = wide.unit, wide.own[-1] // wide.unit, measure_floor()
     weights[wide.own[-1] :] *= CARRY_SHARE**0.5
     members, whole = units_of(len(covariance), 1, unit, weights.device), wide.depth - 2 in whole_levels(wide.lead)
     for split in (False, True)[: 1 + splits]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from skipless import ranks
 from skipless.graph.anatomy import Anatomy
 from skipless.graph.exact import exact_block
 from skipless.narrowing.allocation import Chip, best_plan, even_plan
@@ -43,7 +44,7 @@ def warm_start(
         return [], anatomy.with_blocks({})
     even = even_plan(anatomy, budget, chip)
     metrics = error_metrics(anatomy.truth, batches[:: max(1, len(batches) // SENSITIVITY_BATCHES)])
-    plan = best_plan(anatomy, budget, chip, survey(anatomy, even, batches, metrics))
+    plan = ranks.first(best_plan(anatomy, budget, chip, survey(anatomy, even, batches, metrics)))
     return fitted(anatomy, plan, batches, metrics, LAVISH if anatomy.cost.macs <= CHEAP else THOROUGH, report)
 
 

@@ -57,6 +57,39 @@ class Branches(Foldable):
         return conv_with(kernel.to(dense.weight), bias.to(dense.weight), dense, dense.groups)
 
 
+class MergedBranches(Foldable):
+    """`a·(k×k) + b·(1×1) + c·identity` as one kernel, so one convolution. A BatchNorm follows in place of their own."""
+
+    delta: Tensor
+
+    def __init__(self, like: nn.Conv2d) -> None:
+        super().__init__()
+        self.dense, self.pointwise = new_conv(like), new_conv(like, (1, 1))
+        passes = like.stride == (1, 1) and like.in_channels == like.out_channels
+        self.register_buffer("delta", identity_kernel(like) * passes, persistent=False)
+        self.scales = nn.Parameter(like.weight.new_ones(3, like.out_channels))
+
+    @classmethod
+    @torch.no_grad()
+    def equal_to(cls, conv: nn.Conv2d) -> "MergedBranches":
+        """With the kernel of `conv`: the other branches start silent."""
+        branches = cls(conv)
+        branches.dense.weight.copy_(conv.weight)
+        branches.scales[1:] = 0
+        return branches
+
+    def kernel(self) -> Tensor:
+        a, b, c = self.scales[:, :, None, None, None]
+        return a * self.dense.weight + centred(b * self.pointwise.weight, self.dense.kernel_size) + c * self.delta
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dense._conv_forward(x, self.kernel(), None)
+
+    @torch.no_grad()
+    def folded(self) -> nn.Conv2d:
+        return conv_with(self.kernel(), bias_of(self.dense), self.dense, self.dense.groups)
+
+
 def _through(norm: nn.Module, kernel: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     if not isinstance(norm, Norm):
         return kernel, bias

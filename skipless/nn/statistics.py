@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from skipless import ranks
 from skipless.nn.modes import evaluating, watching
 
 
@@ -32,7 +33,8 @@ def channel_statistics(
             network(batch)
     statistics = {}
     for layer, noted in moments.items():
-        mean_in, square_in, mean_out, square_out = (torch.stack(each).mean(0) for each in zip(*noted, strict=True))
+        means = (ranks.mean(torch.stack(each).mean(0)) for each in zip(*noted, strict=True))
+        mean_in, square_in, mean_out, square_out = means
         statistics[layer] = Statistics(
             mean_in, (square_in - mean_in**2).relu(), mean_out, (square_out - mean_out**2).relu()
         )

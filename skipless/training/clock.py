@@ -1,7 +1,8 @@
 """Counting what gradient steps have used of `--time` or `--epochs`."""
 
 import re
-from dataclasses import dataclass
+import time
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 from skipless.errors import InputError
@@ -10,10 +11,10 @@ NUMBER = r"(\d+\.?\d*|\.\d+)"
 _DURATION = re.compile(rf"(?:{NUMBER}h)?(?:{NUMBER}m(?:in)?)?(?:{NUMBER}s)?")
 
 
-def seconds_in(time: str, option: str) -> float:
-    match = _DURATION.fullmatch(time.lower().replace(" ", "")) if 0 < len(time.strip()) < 40 else None
+def seconds_in(text: str, option: str) -> float:
+    match = _DURATION.fullmatch(text.lower().replace(" ", "")) if 0 < len(text.strip()) < 40 else None
     if match is None:
-        raise InputError(f"{option} {time} is not a duration. Give a number with its unit, such as 20s, 10m or 1h30m.")
+        raise InputError(f"{option} {text} is not a duration. Give a number with its unit, such as 20s, 10m or 1h30m.")
     return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True))
 
 
@@ -31,9 +32,10 @@ class Spent:
     seconds: float = 0.0
     epochs: float = 0.0
     steps: int = 0
+    waiting_seconds: float = 0.0  # For data, as part of `seconds`.
 
     def __add__(self, other: "Spent") -> "Spent":
-        return Spent(self.seconds + other.seconds, self.epochs + other.epochs, self.steps + other.steps)
+        return Spent(*(own + more for own, more in zip(astuple(self), astuple(other), strict=True)))
 
     def of(self, allowance: Allowance) -> float:
         return self.seconds if allowance.unit == "seconds" else self.epochs
@@ -53,5 +55,18 @@ class Clock:
         left, length = self.end.amount - self.spent.of(self.end), self.end.amount - start
         return 1 - left / length if left > 1e-9 and length > 0 else 1.0
 
-    def tick(self, seconds: float, epochs: float) -> None:
-        self.spent += Spent(seconds, epochs, 1)
+    def tick(self, seconds: float, epochs: float, waiting_seconds: float = 0.0) -> None:
+        self.spent += Spent(seconds, epochs, 1, waiting_seconds)
+
+
+class Stopwatch:
+    """The seconds that each phase of a command took."""
+
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, phase: str) -> dict[str, float]:
+        began, self._last = self._last, time.perf_counter()
+        self.laps[phase] = self._last - began
+        return self.laps

@@ -1,8 +1,10 @@
 """One stretch of training that can be stopped and taken up again."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 
 from skipless.methods.base import Method
 from skipless.training.clock import Clock
+from skipless.training.cluster import Cluster
 from skipless.training.feed import Feed
 from skipless.training.fit import Curve, Steps, fit
 from skipless.training.optimiser import StandardisedMuon
@@ -25,6 +28,8 @@ class Course:
     regime: Regime
     feed: Feed
     clock: Clock
+    cluster: Cluster
+    logs: Path | None = None
     curve: Curve = field(default_factory=list)  # It grows as training goes on.
 
     @property
@@ -51,7 +56,8 @@ class Course:
             self.optimiser.load_state_dict(live["optimiser"])
         steps = Steps(self.network, self.optimiser, self.regime, method, uses_labels(method))
         steps.curve = self.curve
-        finite = fit(self.title, steps, self.feed, clock, lambda: save(self.live()), look)
+        new_trainer = functools.partial(self.cluster.trainer, self.logs)
+        finite = fit(self.title, steps, self.feed, clock, new_trainer, lambda: save(self.live()), look)
         if method is not None:
             method.end()
         return finite

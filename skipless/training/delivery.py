@@ -81,9 +81,9 @@ def write_files(folder: Path, files: dict[str, bytes], report: Report, earlier: 
 def data_facts(source: Source, splits: Splits) -> dict[str, Any]:
     return {
         "name": source.name,
-        "fitted_on": len(splits.fit),
-        "chosen_on": len(splits.choose),
-        "quoted": len(splits.quote),
+        "fitted_on": len(splits.fit.readable()),
+        "chosen_on": len(splits.choose.readable()),
+        "quoted": len(splits.quote.readable()),
         "quoted_on": "held-out training images" if splits.quote_is_training else "validation images",
         "unreadable": splits.unreadable,
     }

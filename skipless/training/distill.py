@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from skipless import ranks
 from skipless.deploy.export import Exported
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
@@ -18,6 +19,7 @@ from skipless.nn.modes import noise_like, relative_error
 from skipless.reports.figures import add_comparison
 from skipless.scores import can_tell, compare
 from skipless.training import regimes
+from skipless.training.clock import Stopwatch
 from skipless.training.console import console
 from skipless.training.delivery import (
     TEACHER_FILE,
@@ -41,21 +43,27 @@ from skipless.training.teacher_check import tolerates_mirroring
 def distill(options: DistillOptions) -> dict[str, Any]:
     """Run the job and return its report."""
     torch.manual_seed(options.seed)
+    options.cluster.take_place()
+    watch = Stopwatch()
     with console.status("Checking the teacher and the data"):
         job = checked_job(options)
         teacher_file = job.exported(job.teacher.model)
         options.shipping.rehearse(teacher_file.content)
+    watch.lap("checking")
     with opened_run(options, job.identity) as run:
-        if options.finetune and job.source and job.splits:
-            finetune(job.teacher.model, job.teacher.head, job.splits, options.flip and job.source.mirrors, run)
-            check_on_data(job, job.splits)
-            job.take_teacher()
-            teacher_file = job.exported(job.teacher.model)
-        gc.collect()  # The exporter leaves a copy of the network in cycles.
-        outcome, why_exact = _best_student(job, run)
+        with run.shared() as run:
+            if options.finetune and job.source and job.splits:
+                finetune(job.teacher.model, job.teacher.head, job.splits, options.flip and job.source.mirrors, run)
+                check_on_data(job, job.splits)
+                job.take_teacher()
+                teacher_file = job.exported(job.teacher.model)
+                watch.lap("fine-tuning")
+            gc.collect()  # The exporter leaves a copy of the network in cycles.
+            outcome, why_exact = _best_student(job, run)
         release_memory()
+        watch.lap("fitting")
         with console.status("Writing and verifying the files"):
-            return _deliver(job, run, teacher_file, outcome, why_exact)
+            return _deliver(job, run, teacher_file, outcome, why_exact, watch)
 
 
 def _best_student(job: Job, run: Run) -> tuple[Outcome, str]:
@@ -70,7 +78,7 @@ def _best_student(job: Job, run: Run) -> tuple[Outcome, str]:
     if blind and job.top.obstacle is None:
         few = f"{len(splits.choose)} held-out images are too few to show a loss within {options.max_drop:g}"
         return Outcome(None), f"{few}, so this is the exact conversion and no training was done."
-    mirror = options.flip and job.source.mirrors and tolerates_mirroring(job.teacher, splits.fit)
+    mirror = options.flip and job.source.mirrors and ranks.first(tolerates_mirroring(job.teacher, splits.fit))
     feed = Feed(splits.fit, regimes.batch_size(splits.fit.small, options.init == "dirac"), mirror)
     answers = logits_of(job.anatomy.model, splits.choose)[0]
     wishes = (options.seed, options.chip, options.drop_gates)
@@ -84,7 +92,9 @@ def _best_student(job: Job, run: Run) -> tuple[Outcome, str]:
     )
 
 
-def _deliver(job: Job, run: Run, teacher_file: Exported, outcome: Outcome, why_exact: str) -> dict[str, Any]:
+def _deliver(
+    job: Job, run: Run, teacher_file: Exported, outcome: Outcome, why_exact: str, watch: Stopwatch
+) -> dict[str, Any]:
     options, exact = job.options, outcome.network is None
     result = replace(
         job.teacher, model=(exact_network(job.anatomy) if outcome.network is None else outcome.network).cpu()
@@ -123,5 +133,6 @@ def _deliver(job: Job, run: Run, teacher_file: Exported, outcome: Outcome, why_e
     if exact:
         report["result"] |= {"why_exact": why_exact, "error_against_teacher": relative_error(logits[1], logits[0])}
     shipped = options.shipping.ship(report, {name: files[name].content for name in ("teacher", "result")}, job.splits)
+    report["seconds"] = watch.lap("verifying")
     write_run(run.folder, result, shipped | {TEACHER_FILE: teacher_file.content}, report)
     return report

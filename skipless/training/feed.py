@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from skipless import ranks
 from skipless.data.augment import augment
 from skipless.data.images import Batch, Images
 from skipless.training.hardware import best_device
@@ -14,23 +15,28 @@ from skipless.training.hardware import best_device
 @dataclass(frozen=True)
 class Feed:
     images: Images
-    batch_size: int
+    batch_size: int  # For each rank.
     mirror: bool
 
     @property
     def epochs_per_step(self) -> float:
-        return 1 / max(1, len(self.images) // self.batch_size)
+        return 1 / max(1, len(self.images) // ranks.count() // self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         """Augmented, normalised batches on the device, without end."""
-        generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
-        device = best_device()
+        generator = torch.Generator().manual_seed(ranks.first(int(torch.randint(2**62, ()))))
         for pixels, labels in self.images.endless(self.batch_size, generator):
-            x = self.images.preprocessing.normalise(augment(pixels.to(device), self.mirror))
-            yield x, None if labels is None else labels.to(device)
+            x = self.images.preprocessing.normalise(augment(_sent(pixels), self.mirror))
+            yield x, None if labels is None else _sent(labels)
 
     def calibration(self) -> Iterator[Tensor]:
         """Each image as it is, then mirrored if that is allowed. Other augmentation does not improve a warm start."""
         for mirrored in (False, True)[: 1 + self.mirror]:
             for pixels, _ in self.images.batches():
-                yield self.images.preprocessing.normalise(pixels.flip(3) if mirrored else pixels)
+                yield self.images.preprocessing.normalise(_sent(pixels.flip(3) if mirrored else pixels))
+
+
+def _sent(values: Tensor) -> Tensor:
+    """From pinned memory the copy does not wait for the GPU."""
+    device = best_device()
+    return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)

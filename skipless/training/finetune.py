@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skipless import ranks
 from skipless.checkpoint.progress import read_progress, write_progress
 from skipless.data.images import Images, Splits
 from skipless.nn.modes import watching
@@ -45,7 +46,8 @@ def finetune(model: nn.Module, head: Head, splits: Splits, mirror: bool, run: Ru
             stored = {"live": live["weights"], "optimiser": live["optimiser"], "spent": asdict(clock.spent)}
             write_progress(path, state | stored)
 
-        course = Course("Fine-tuning the teacher", model, None, regimes.fine_tuning(splits.fit.small), feed, clock)
+        regime, logs = regimes.fine_tuning(splits.fit.small), run.new_log("teacher")
+        course = Course("Fine-tuning the teacher", model, None, regime, feed, clock, run.cluster, logs)
         course.run({"weights": state["live"], "optimiser": state["optimiser"]} if "live" in state else None, save)
         if not _held_out(model, splits)[1] < loss:
             model.load_state_dict(state["best"])
@@ -80,3 +82,4 @@ def fit_head(model: nn.Module, head: Head, images: Images) -> None:
     optimiser.step(objective)
     weight = linear.weight / deviation
     set_head(head, weight, None if head.bias is None else linear.bias - weight @ mean)
+    ranks.agree(head.parameters())

@@ -1,6 +1,5 @@
 """Gradient steps on a Lightning trainer, until a clock runs out."""
 
-import logging
 import math
 import time
 import warnings
@@ -14,19 +13,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skipless import ranks
 from skipless.data.images import Batch
 from skipless.lightning.driver import Driver
 from skipless.methods.base import Method
-from skipless.nn.precision import has_fast_bfloat16
+from skipless.nn.gradients import safe_gradients
 from skipless.training.clock import Clock
 from skipless.training.console import progress_bar
 from skipless.training.feed import Feed
-from skipless.training.hardware import best_device, placed
+from skipless.training.hardware import placed
 from skipless.training.regimes import Regime
 
 CHECKPOINT_SECONDS = 45
 CURVE_POINTS = 50
 LOOK_SECONDS = 0.5  # Reading the loss waits for the GPU.
+LOG_SECONDS = 10
 
 
 Curve = list[tuple[float, float]]  # Epochs, and the mean loss since the last point.
@@ -44,11 +45,13 @@ class Steps(pl.LightningModule):
         super().__init__()
         self.network, self.optimiser, self.regime = network, optimiser, regime
         self.method, self.labelled = method, labelled
+        self.extras = None if method is None else method.extras  # So that DDP averages their gradients.
         self.curve: Curve = []
 
     def training_step(self, batch: Batch, _: int = 0) -> Tensor:
         x, labels = batch
-        logits = self.network(x)
+        with safe_gradients(self.network):
+            logits = self.network(x)
         return F.cross_entropy(logits, labels) if self.labelled and labels is not None else logits.new_zeros(())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -74,18 +77,20 @@ class _Pace(pl.Callback):
             self.patches.enter_context(driver.driving(trainer, self.steps))
 
     def on_train_start(self, *_: Any) -> None:
-        self.ticked = self.looked = self.saved = time.perf_counter()
+        self.ticked = self.looked = self.logged = self.saved = time.perf_counter()
         self.plotted, self.losses = self.clock.progress, list[Tensor]()
 
     def on_train_batch_start(self, *_: Any) -> None:
-        regime = self.steps.regime
+        self.waited, regime = time.perf_counter() - self.ticked, self.steps.regime
         assert regime.lr is not None
         for group in self.steps.optimiser.param_groups:
             group["lr"] = regime.lr * regime.share(self.clock.progress)
 
     def on_train_batch_end(self, trainer: pl.Trainer, task: pl.LightningModule, outputs: Any, *_: Any) -> None:
         now = time.perf_counter()
-        self.clock.tick(now - self.ticked, self.feed.epochs_per_step)
+        # Ranks that went by their own clocks would take different steps, and stop at different ones.
+        seconds, waited, diverged = ranks.largest(now - self.ticked, self.waited, self.diverged)
+        self.clock.tick(seconds, self.feed.epochs_per_step, waited)
         done = self.clock.progress >= 1
         self.losses.append(outputs["loss"].detach())
         if plotted := (done or self.clock.progress >= self.plotted + 1 / CURVE_POINTS):
@@ -94,16 +99,26 @@ class _Pace(pl.Callback):
             self.plotted, self.losses = self.clock.progress, []
         if plotted or now > self.looked + LOOK_SECONDS:
             self.looked, loss = now, outputs["loss"].item()
-            self.diverged = not math.isfinite(loss)
+            self.diverged |= not math.isfinite(loss)
             logs = {} if self.steps.method is None else self.steps.method.logs()
             figures = "".join(f", {name} {value:.3f}" for name, value in {"loss": loss, **logs}.items())
             self.show(self.clock.progress, f"(epoch {self.clock.spent.epochs:.1f}{figures})")
-        trainer.should_stop = done or self.diverged
+        if plotted or now > self.logged + LOG_SECONDS:
+            self.logged = now
+            self.write_logs(trainer, outputs["loss"])
+        trainer.should_stop = done or bool(diverged)
         self.look()
         if now > self.saved + CHECKPOINT_SECONDS:
             self.save_if_finite(task)
             self.saved = now
         self.ticked = time.perf_counter()
+
+    def write_logs(self, trainer: pl.Trainer, loss: Tensor) -> None:
+        """By the clock, where Lightning would go by steps and so log nothing of a short run."""
+        figures = {"loss": loss, "lr": self.steps.optimiser.param_groups[0]["lr"], "epoch": self.clock.spent.epochs}
+        figures = {name: float(value) for name, value in (figures | trainer.callback_metrics).items()}
+        for logger in trainer.loggers:
+            logger.log_metrics(figures, self.clock.spent.steps)
 
     def on_exception(self, _: pl.Trainer, task: pl.LightningModule, exception: BaseException) -> None:
         if isinstance(exception, KeyboardInterrupt | SystemExit):
@@ -114,30 +129,25 @@ class _Pace(pl.Callback):
             self.save()
 
 
-def fit(title: str, steps: Steps, feed: Feed, clock: Clock, save: Callable[[], None], look: Callable[[], None]) -> bool:
+def fit(
+    title: str,
+    steps: Steps,
+    feed: Feed,
+    clock: Clock,
+    new_trainer: Callable[..., pl.Trainer],
+    save: Callable[[], None],
+    look: Callable[[], None],
+) -> bool:
     """Train the network in place, calling `save` at least once a minute. False means that the loss diverged."""
     if clock.progress >= 1:
         return True
-    for name in ("pytorch_lightning", "lightning", "lightning_fabric", "lightning.pytorch"):
-        logging.getLogger(name).setLevel(logging.ERROR)
     placed(steps.network).train(steps.regime.name != "muon")  # Muon stands in for BatchNorm's batch statistics.
     with progress_bar(title) as show, warnings.catch_warnings(action="ignore"), ExitStack() as patches:
         pace = _Pace(steps, feed, clock, save, look, show, patches)
-        trainer = pl.Trainer(
-            accelerator=best_device().type,
-            devices=1,
-            precision="bf16-mixed" if has_fast_bfloat16(best_device()) else "32-true",
-            max_epochs=-1,
-            callbacks=[pace],
-            benchmark=True,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
         try:
-            trainer.fit(steps, feed)
+            new_trainer(max_epochs=-1, callbacks=[pace], benchmark=True, log_every_n_steps=0).fit(steps, feed)
         except SystemExit as stop:  # Lightning's answer to Ctrl-C and SIGTERM, the latter with status 0.
             raise KeyboardInterrupt from stop
     placed(steps.network).eval().zero_grad()
-    return not pace.diverged
+    ranks.agree(steps.buffers())  # Each rank's last batch has moved its BatchNorm statistics.
+    return not ranks.largest(pace.diverged)[0]

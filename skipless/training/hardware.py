@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+from skipless import ranks
 from skipless.data.images import Images
 from skipless.nn.modes import evaluating
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def placed(network: nn.Module) -> nn.Module:
@@ -21,7 +22,7 @@ def logits_of(network: nn.Module, images: Images) -> tuple[Tensor, Tensor | None
     """The network's float32 outputs for these images, and their labels."""
     with evaluating(placed(network)):
         (logits,), labels = outputs_of([lambda x: network(x.to(best_device())).cpu()], images)
-    return logits, labels
+    return ranks.first((logits, labels))
 
 
 def outputs_of(functions: Iterable[Callable[[Tensor], Tensor]], images: Images) -> tuple[list[Tensor], Tensor | None]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from skipless.data.images import Images
-from skipless.data.sources import Source, class_names, find_data
+from skipless.data.sources import Source, find_data
 from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy, dissect
 from skipless.graph.cost import graph_cost
@@ -88,13 +88,13 @@ def _lesions(options: ModelOptions, source: Source, only_these_classes: bool) ->
     except InputError as error:
         return {"notes": [f"There is no lesion study. {error}"]}
     try:
-        classes = matched_classes(teacher, class_names(source.train) or class_names(listing), only_these_classes)
+        classes = matched_classes(teacher, source.train.classes or listing.classes, only_these_classes)
     except InputError:
         classes = None
         notes.append("The folders are not the model's classes. If they are some of them, add --only-these-classes.")
     order = torch.randperm(len(listing), generator=torch.Generator().manual_seed(0))
     count = SMALL_LESION_IMAGES if teacher.preprocessing.small else LESION_IMAGES
-    images = Images([listing[at] for at in order[:count]], teacher.preprocessing, classes)
+    images = Images(listing, teacher.preprocessing, classes).part(order[:count]).readable(count)
     if not len(images):
         raise InputError(f"None of the images in {source.name} can be read. Check that they are whole.")
     anatomy = dissect(placed(teacher.model), teacher.preprocessing.example().to(best_device()))

@@ -9,7 +9,7 @@ from torch import nn
 from skipless.checkpoint.manifest import describe
 from skipless.data.classes import ClassMap
 from skipless.data.images import FEWEST_IMAGES, Splits, split
-from skipless.data.sources import Source, class_names, find_data
+from skipless.data.sources import Source, find_data
 from skipless.deploy.export import Exported, to_onnx
 from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy, dissect
@@ -27,7 +27,7 @@ from skipless.scores import can_tell
 from skipless.training.console import say
 from skipless.training.hardware import best_device, placed
 from skipless.training.options import DistillOptions
-from skipless.training.run_folder import check_out, data_digest, weights_digest
+from skipless.training.run_folder import check_out, weights_digest
 from skipless.training.subject import matched_classes
 from skipless.training.teacher_check import check_teacher, sample_of
 from skipless.zoo.heads import reset_head
@@ -97,7 +97,7 @@ def checked_job(options: DistillOptions) -> Job:
     job.splits = split(
         source, teacher.preprocessing, classes, share, most, MOST_IMAGES if options.command == "convert" else None
     )
-    if len(job.splits.fit) < FEWEST_IMAGES and (
+    if len(job.splits.fit) < max(FEWEST_IMAGES, 2 * options.cluster.processes) and (
         narrows or options.finetune or job.keeps_layers or options.shipping.int8
     ):
         raise InputError(f"{source.name} leaves {len(job.splits.fit)} images to fit on. Give a few hundred or more.")
@@ -113,7 +113,7 @@ def _identity(options: DistillOptions, teacher: Classifier, source: Source | Non
     return {
         "command": "distill",
         "teacher": weights_digest(teacher.model),
-        "set of images": data_digest(source),
+        "set of images": source and source.digest(),
         "preprocessing": teacher.preprocessing.as_dict(),
         "--budget": options.budget,
         "--init": options.init,
@@ -129,7 +129,7 @@ def _identity(options: DistillOptions, teacher: Classifier, source: Source | Non
 def _fit_classes(job: Job, source: Source) -> ClassMap | None:
     """Make the teacher's outputs and the data's classes agree."""
     options, teacher = job.options, job.teacher
-    folders = [] if options.ignore_labels else class_names(source.train)
+    folders = [] if options.ignore_labels else source.train.classes
     if len(folders) < 2 and (options.finetune or options.only_these_classes):
         raise InputError(
             f"That option needs two or more class folders, and {source.name} has {len(folders)}. Make one a class."
@@ -147,7 +147,7 @@ def _fit_classes(job: Job, source: Source) -> ClassMap | None:
         classes = ClassMap(folders, "fine-tuned to the folders")
         reset_head(teacher.head, len(folders))
     else:
-        folders = folders or ([] if options.ignore_labels else class_names(source.validation))
+        folders = folders or ([] if options.ignore_labels else source.validation.classes)
         if (matched := matched_classes(teacher, folders, options.only_these_classes)) is None:
             return None
         classes = matched

@@ -7,6 +7,7 @@ from skipless.conversion import chip_for
 from skipless.methods.combining import Spec
 from skipless.narrowing.allocation import Chip
 from skipless.training.clock import Allowance
+from skipless.training.cluster import Cluster
 from skipless.training.shipping import Shipping
 from skipless.zoo.models import ModelOptions
 
@@ -22,6 +23,7 @@ class RunOptions:
     flip: bool = True
     methods: tuple[str, ...] = ()
     shipping: Shipping = field(default_factory=Shipping)
+    cluster: Cluster = field(default_factory=Cluster)
 
     @property
     def specs(self) -> list[Spec]:

@@ -6,6 +6,7 @@ import time
 
 from torch import Tensor, nn
 
+from skipless import ranks
 from skipless.methods.base import Method
 from skipless.nn.precision import quickly
 from skipless.training.clock import Clock
@@ -39,13 +40,13 @@ def probe_step_size(student: nn.Module, method: Method, feed: Feed, clock: Clock
         student.zero_grad()
         if step % 2 == 0:
             losses.append(loss_on(fixed).item())
-        risen = not losses[-1] < TOLERATED_RISE * losses[0]
-        clock.tick(time.perf_counter() - began, feed.epochs_per_step)
+        seconds, risen = ranks.largest(time.perf_counter() - began, not losses[-1] < TOLERATED_RISE * losses[0])
+        clock.tick(seconds, feed.epochs_per_step)
         if risen or lr >= LARGEST or clock.progress >= LONGEST:
             break
         lr *= GROWTH
     student.load_state_dict(weights)
     # A start that a few steps cannot improve is near its optimum, where the steps' noise decides.
-    near_optimum = risen and min(losses) > CLEAR_FALL * losses[0]
+    near_optimum = ranks.first(risen and min(losses) > CLEAR_FALL * losses[0])
     noisy = "residual-distillation" not in method.names  # Logits give noisier gradients than matched blocks do.
     return min(lr, LARGEST) / (8 if near_optimum else 5 if noisy else 2)

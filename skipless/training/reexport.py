@@ -8,7 +8,7 @@ from skipless.checkpoint.store import MODEL_FILE, load_with_about
 from skipless.data.classes import match_classes
 from skipless.data.images import Splits, split
 from skipless.data.preprocessing import Preprocessing
-from skipless.data.sources import class_names, find_data
+from skipless.data.sources import find_data
 from skipless.deploy import bundle
 from skipless.deploy.export import to_onnx
 from skipless.errors import InputError, gist
@@ -88,7 +88,7 @@ def _images(report: Report, data: str | None, preprocessing: Preprocessing, outp
         source = find_data(name)
     except InputError as error:
         raise error if data else InputError(f"{error} It was the run's; say where it is now with --data DIR.") from None
-    folders = class_names(source.train) or class_names(source.validation)
+    folders = source.train.classes or source.validation.classes
     unlabelled = not folders or (data is None and report["result"]["accuracy"] is None)
     classes = None if unlabelled else match_classes(folders, report["classes"], outputs, False)
     splits = split(source, preprocessing, classes, 0.2, used.get("chosen_on", 0))

@@ -8,6 +8,7 @@ import torch
 from pydantic import ConfigDict, with_config
 from torch import nn
 
+from skipless import ranks
 from skipless.methods.base import Method, undecayed
 from skipless.methods.part import Choice, NotNegative, Positive, Share
 from skipless.training.hardware import best_device
@@ -48,19 +49,19 @@ class Regime:
         ]
         if self.name == "adamw":
             return torch.optim.AdamW([group for group in groups if group["params"]], self.lr, fused=True)
-        return torch.optim.SGD(
-            groups, self.lr, self.momentum, nesterov=self.nesterov and self.momentum > 0, foreach=True
-        )
+        return torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.nesterov and self.momentum > 0, fused=True)
 
 
 def batch_size(small: bool, published: bool = False) -> int:
+    """For each rank."""
     gpu = best_device().type == "cuda"
     if small:
         return 128 if published or gpu else 64
-    return 64 if gpu else 24
+    return 24 if not gpu else 128 if torch.cuda.get_device_properties(best_device()).total_memory > 30e9 else 64
 
 
 def default_regime(method: Method | None, small: bool, batch: int) -> Regime:
+    batch *= ranks.count()
     if method is not None and method.init == "dirac":
         return published(small, batch)
     if method is None:

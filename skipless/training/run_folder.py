@@ -1,6 +1,7 @@
 """A run's folder: never an earlier run's unless resumed, and held by one process at a time."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,10 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import nn
 
-from skipless.data.sources import Source
+from skipless import ranks
 from skipless.errors import InputError, gist
 from skipless.files import RUNS, fresh_folder, write_json
 from skipless.training.clock import Allowance
+from skipless.training.cluster import Cluster
 from skipless.training.console import say
 from skipless.training.options import RunOptions
 
@@ -27,14 +29,28 @@ DEFAULT_ALLOWANCE = Allowance(600, "seconds")
 class Run:
     folder: Path
     allowance: Allowance
+    cluster: Cluster
 
     def checkpoint(self, name: str) -> Path:
         return self.folder / "checkpoints" / name
+
+    def new_log(self, name: str) -> Path:
+        """A folder that no earlier stretch of training has used."""
+        folders = (self.folder / "logs" / name / f"version_{number}" for number in itertools.count())
+        return next(folder for folder in folders if not folder.exists())
+
+    @contextmanager
+    def shared(self) -> Iterator["Run"]:
+        """Start the other ranks, and give them the first one's run. They end with the block."""
+        with self.cluster.launched():
+            yield Run(*ranks.first((self.folder, self.allowance)), self.cluster)
 
 
 def check_out(options: RunOptions) -> None:
     """Refuse a folder that cannot be used, before anything slow happens."""
     out = options.out
+    if not options.cluster.leads:
+        return
     if out is None:
         if options.resume and not _earlier_runs(options):
             raise InputError(f"There is no {RUNS}/{options.model.short_name}-N to resume. Name the run with --out.")
@@ -55,6 +71,9 @@ def check_out(options: RunOptions) -> None:
 @contextmanager
 def opened_run(options: RunOptions, identity: dict[str, Any]) -> Iterator[Run]:
     """Make or reopen the folder. `identity` is what a resumed run must share with the first."""
+    if not options.cluster.leads:
+        yield Run(Path(), DEFAULT_ALLOWANCE, options.cluster)
+        return
     folder = options.out or (_earlier_runs(options)[-1] if options.resume else None)
     try:
         folder = folder or _fresh_folder(options)
@@ -76,7 +95,7 @@ def opened_run(options: RunOptions, identity: dict[str, Any]) -> Iterator[Run]:
             {"format_version": FORMAT_VERSION, "identity": identity, "allowance": asdict(allowance)},
         )
         try:
-            yield Run(folder, allowance)
+            yield Run(folder, allowance, options.cluster)
         except KeyboardInterrupt:
             say(f"Stopped. To go on, run the same command with --resume --out {folder}")
             raise
@@ -94,16 +113,6 @@ def weights_digest(model: nn.Module) -> str:
     for value in model.state_dict().values():
         digest.update(value.detach().cpu().contiguous().numpy().tobytes())
     return digest.hexdigest()[:16]
-
-
-def data_digest(source: Source | None) -> str | None:
-    """Of the files' names and classes, so that the data may move but not change its splits."""
-    if source is None:
-        return None
-    entries = [
-        [(getattr(picture, "name", ""), label) for picture, label in part] for part in (source.train, source.validation)
-    ]
-    return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
 
 
 def _earlier_allowance(folder: Path, identity: dict[str, Any]) -> Allowance:

@@ -104,7 +104,8 @@ class Student:
         curve = self.state.setdefault("curve", [])
         feed = self.lesson.feed
         regime = regimes.default_regime(method, feed.images.small, feed.batch_size)
-        course = Course(f"{self.title}, training", trained.network, method, regime, feed, clock, curve)
+        where = (self.lesson.run.cluster, self.lesson.run.new_log(self.path.stem))
+        course = Course(f"{self.title}, training", trained.network, method, regime, feed, clock, *where, curve)
 
         def save(live: dict[str, Any]) -> None:
             self._save(spent=asdict(clock.spent), live={"start": asdict(clock.start), **live})

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from skipless.checkpoint.store import packed
 from skipless.data.classes import ClassMap, match_classes
-from skipless.data.sources import Source, class_names
+from skipless.data.sources import Source
 from skipless.errors import InputError
 from skipless.zoo.heads import keep_outputs, reset_head
 from skipless.zoo.models import Classifier, ModelOptions, open_model
 
 
 def labelled_classes(source: Source) -> list[str]:
-    folders = class_names(source.train)
-    if len(folders) < 2 or (source.validation and not class_names(source.validation)):
+    folders = source.train.classes
+    if len(folders) < 2 or (source.validation and not source.validation.classes):
         raise InputError(f"Training needs labels for two or more classes. Give {source.name} one folder a class.")
     return folders
 

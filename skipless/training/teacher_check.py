@@ -26,8 +26,8 @@ CLEARLY = 3.0  # Points, and standard errors.
 
 
 def sample_of(images: Images) -> Images:
-    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
-    return images.part(order[: 1000 if images.small else 128])
+    count = min(len(images), 1000 if images.small else 128)
+    return images.part(torch.arange(count) * len(images) // max(1, count))
 
 
 def check_teacher(teacher: Classifier, images: Images) -> float | None:

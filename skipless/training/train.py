@@ -19,7 +19,7 @@ from skipless.nn.joints import gates_in
 from skipless.nn.modes import looks_untrained
 from skipless.scores import accuracy
 from skipless.training import regimes
-from skipless.training.clock import Clock, Spent
+from skipless.training.clock import Clock, Spent, Stopwatch
 from skipless.training.console import console
 from skipless.training.course import Course
 from skipless.training.delivery import data_facts, run_report, write_run
@@ -27,7 +27,7 @@ from skipless.training.feed import Feed
 from skipless.training.finetune import fit_head
 from skipless.training.hardware import best_device, outputs_of, placed
 from skipless.training.options import RunOptions
-from skipless.training.run_folder import Run, check_out, data_digest, opened_run
+from skipless.training.run_folder import Run, check_out, opened_run
 from skipless.training.subject import model_for
 from skipless.zoo.models import has_weights
 
@@ -35,6 +35,8 @@ from skipless.zoo.models import has_weights
 def train(options: RunOptions) -> dict[str, Any]:
     """Run the job and return its report."""
     torch.manual_seed(options.seed)
+    options.cluster.take_place()
+    watch = Stopwatch()
     with console.status("Checking the model and the data"):
         method = _method(options)
         check_out(options)
@@ -49,20 +51,23 @@ def train(options: RunOptions) -> dict[str, Any]:
         if options.shipping.target or options.shipping.opset != DEFAULT_OPSET:
             options.shipping.rehearse(to_onnx(classifier.model, example, options.shipping.opset).content)
         splits = split(source, classifier.preprocessing, ClassMap(folders, "by name"), 0, 0)
-        if len(splits.fit) < 2:
+        if len(splits.fit) < 2 * options.cluster.processes:
             raise InputError(f"{source.name} leaves {len(splits.fit)} images to train on. Give a few hundred or more.")
     identity = {
         "command": "train",
         "--model": options.model.name,
         "--method": sorted(options.methods),
-        "set of images": data_digest(source),
+        "set of images": source.digest(),
         "preprocessing": classifier.preprocessing.as_dict(),
     }
     with opened_run(options, identity) as run:
         feed = Feed(splits.fit, regimes.batch_size(splits.fit.small), options.flip and source.mirrors)
-        if method is not None and method.warm and classifier.new_head:  # A warm start's small steps could not learn it.
-            fit_head(placed(classifier.model), classifier.head, splits.fit)
-        classifier.model, course = _fit(placed(classifier.model), method, feed, run, options.seed)
+        watch.lap("checking")
+        with run.shared() as run:
+            if method is not None and method.warm and classifier.new_head:  # A warm start's steps are too small for it.
+                fit_head(placed(classifier.model), classifier.head, splits.fit)
+            classifier.model, course = _fit(placed(classifier.model), method, feed, run, options.seed)
+        watch.lap("fitting")
         with console.status("Writing and verifying the files"):
             file = to_onnx(classifier.model.cpu(), example, options.shipping.opset, classifier.about())
             report = run_report(options, "train", {"result": file}, classifier)
@@ -73,7 +78,9 @@ def train(options: RunOptions) -> dict[str, Any]:
             report["data"], report["limits"] = data_facts(source, splits), {"budget": None, "max_drop": 1.0}
             report["training"] = {"methods": sorted(options.methods), **asdict(course.clock.spent)}
             report["training"]["curves"] = {"Training": course.curve} if course.curve else {}
-            write_run(run.folder, classifier, options.shipping.ship(report, {"result": file.content}, splits), report)
+            shipped = options.shipping.ship(report, {"result": file.content}, splits)
+            report["seconds"] = watch.lap("verifying")
+            write_run(run.folder, classifier, shipped, report)
     return report
 
 
@@ -97,7 +104,7 @@ def _fit(network: nn.Module, method: Method | None, feed: Feed, run: Run, seed: 
     if method is not None and state:
         network = method.restore(network, feed.images.preprocessing.example().to(best_device()), state["layout"])
     elif method is not None:
-        network = method.prepare(network, (x.to(best_device()) for x in feed.calibration()))
+        network = method.prepare(network, feed.calibration())
 
     def save(live: dict[str, Any]) -> None:
         write_progress(
@@ -105,7 +112,8 @@ def _fit(network: nn.Module, method: Method | None, feed: Feed, run: Run, seed: 
         )
 
     regime = regimes.default_regime(method, feed.images.small, feed.batch_size)
-    course = Course("Training", placed(network), method, regime, feed, clock, state.get("curve", []))
+    where = (run.cluster, run.new_log("model"))
+    course = Course("Training", placed(network), method, regime, feed, clock, *where, state.get("curve", []))
     if not course.run(state, save):
         raise InputError(
             "The loss stopped being finite. Check --mean and --std, and that the model has normalisation layers."

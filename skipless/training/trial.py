@@ -74,7 +74,7 @@ class Trial:
         facts = [model, row.methods, row.init, row.budget, asdict(self.regime), seed, teacher_digest, shared]
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
         self.path, self.model_file = run.checkpoint(f"{key}.pt"), Path("models", f"{key}.safetensors")
-        self.folder, self.state = run.folder, read_progress(self.path)
+        self.folder, self.cluster, self.state = run.folder, run.cluster, read_progress(self.path)
 
     @property
     def result(self) -> dict[str, Any] | None:
@@ -87,12 +87,13 @@ class Trial:
         if method is not None:
             method.logits, method.bare = True, self.regime.name == "muon"
             with console.status(f"{self.title}: preparing"):
-                inputs = (x.to(example.device) for x in feed.calibration())
+                inputs = feed.calibration()
                 network = (
                     method.restore(network, example, state["layout"]) if state else method.prepare(network, inputs)
                 )
         clock = Clock(Spent(**state.get("spent", {})), Spent(**state.get("start", {})), self.terms.allowance)
-        course, curve = Course(self.title, placed(network), method, self.regime, feed, clock), state.get("curve", [])
+        course = Course(self.title, placed(network), method, self.regime, feed, clock, self.cluster)
+        curve = state.get("curve", [])
 
         def look(due: bool = False) -> None:
             done = clock.spent.of(clock.end) / clock.end.amount

@@ -1,0 +1,64 @@
+"""Pictures that have been found but not decoded, at a few dozen bytes each."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+
+
+class Listing(ABC):
+    def __init__(self, labels: np.ndarray, classes: Sequence[str] = ()) -> None:
+        """`labels` are positions in `classes`. Without classes the pictures are unlabelled."""
+        self.labels, self.classes = labels, list(classes)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def label(self, position: int) -> str | None:
+        return self.classes[self.labels[position]] if self.classes else None
+
+    @abstractmethod
+    def place(self, position: int) -> str:
+        """Where a user finds the picture."""
+
+    @abstractmethod
+    def open(self, position: int) -> Image.Image: ...
+
+    def shuffled(self, positions: Tensor, generator: torch.Generator) -> Tensor:
+        """A random order in which they are quick to read."""
+        return positions[torch.randperm(len(positions), generator=generator)]
+
+
+class Files(Listing):
+    def __init__(self, folder: Path, paths: np.ndarray, labels: np.ndarray, classes: Sequence[str] = ()) -> None:
+        """`paths` are bytes, relative to `folder`."""
+        super().__init__(labels, classes)
+        self.folder, self.paths = folder, paths
+
+    def place(self, position: int) -> str:
+        return str(self.folder / os.fsdecode(self.paths[position]))
+
+    def open(self, position: int) -> Image.Image:
+        return Image.open(self.place(position))
+
+
+class Arrays(Listing):
+    def __init__(self, pixels: np.ndarray, labels: np.ndarray, classes: Sequence[str] = ()) -> None:
+        super().__init__(labels, classes)
+        self.pixels = pixels
+
+    def place(self, position: int) -> str:
+        return ""
+
+    def open(self, position: int) -> Image.Image:
+        return Image.fromarray(self.pixels[position])
+
+
+NOTHING = Arrays(np.empty(0), np.empty(0, int))
