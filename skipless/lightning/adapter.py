@@ -200,7 +200,7 @@ class MethodCallback(Callback):
         if (given := self._given("calibration")) is None:
             given = network_inputs(trainer, module, surgery.original)
         with ranks.together():
-            ranks.agree(surgery.original.state_dict().values())  # As DDP would, had it come first.
+            ranks.agree([*surgery.original.parameters(), *surgery.original.buffers()])  # As DDP will, too late.
             surgery.prepare(module, [given] if isinstance(given, Tensor) else given, self._given("example"))
         self._adopt(surgery, method, "")
         _copy_again(trainer, module)
