@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import socket
@@ -26,6 +27,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 NETWORKS = Path(__file__).with_name("networks.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else every full collection walks all that the libraries have imported.
+
+
+def linked(source, target, count):
+    """A data set with only so many of each class folder's pictures."""
+    for folder in source.glob("*/*"):
+        (kept := target / folder.relative_to(source)).mkdir(parents=True)
+        for picture in sorted(folder.iterdir())[:count]:
+            (kept / picture.name).symlink_to(picture)
+    return target
 
 
 @dataclass

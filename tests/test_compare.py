@@ -3,7 +3,7 @@ import statistics
 from pathlib import Path
 
 import pytest
-from conftest import NETWORKS
+from conftest import NETWORKS, linked
 from PIL import Image
 from test_bad_input import assert_refused
 
@@ -123,7 +123,7 @@ def test_the_measured_comparisons_are_valid_and_have_their_floor(path):
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("papers/*.yaml")), ids=lambda path: path.stem)
-def test_every_papers_small_version_runs(cli, path):
-    rows = cli("compare", path, "--small", "--json").json["rows"]
+def test_every_papers_small_version_runs(cli, path, digit_folders, tmp_path):
+    rows = cli("compare", path, "--small", "--data", linked(digit_folders, tmp_path / "few", 4), "--json").json["rows"]
     assert [row["name"] for row in rows] == [row.name for row in RecipeFile(path).recipe.rows]
     assert not any(row["trials"][0]["diverged"] or (row["methods"] and row["trials"][0]["skips"]) for row in rows)

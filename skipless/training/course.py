@@ -13,6 +13,7 @@ from torch import nn
 from skipless.methods.base import Method
 from skipless.training.clock import Clock
 from skipless.training.cluster import Cluster
+from skipless.training.console import progress_bar
 from skipless.training.feed import Feed
 from skipless.training.fit import Curve, Steps, fit
 from skipless.training.optimiser import StandardisedMuon
@@ -71,7 +72,8 @@ class Course:
         assert self.method is not None
         lr = live["lr"] if live else self.regime.lr
         if lr is None:
-            lr = probe_step_size(self.network, self.method, self.feed, self.clock)
+            with progress_bar(f"{self.title}, choosing the step size") as show:
+                lr = probe_step_size(self.network, self.method, self.feed, self.clock, show)
             self.clock.start = self.clock.spent
         self.regime = replace(self.regime, lr=lr)
         optimiser = StandardisedMuon(self.network, (x for x, _ in itertools.islice(self.feed, 4)), lr)

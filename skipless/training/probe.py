@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import math
 import time
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -18,7 +20,9 @@ TOLERATED_RISE, CLEAR_FALL = 1.04, 0.95
 LONGEST = 0.25  # As a share of the student's allowance.
 
 
-def probe_step_size(student: nn.Module, method: Method, feed: Feed, clock: Clock) -> float:
+def probe_step_size(
+    student: nn.Module, method: Method, feed: Feed, clock: Clock, show: Callable[[float], None] = lambda _: None
+) -> float:
     """Raise the step size every step until the loss on a fixed batch rises. The student is left as it was."""
     weights, batches = copy.deepcopy(student.state_dict()), (x for x, _ in feed)
     fixed = next(batches)
@@ -42,6 +46,7 @@ def probe_step_size(student: nn.Module, method: Method, feed: Feed, clock: Clock
             losses.append(loss_on(fixed).item())
         seconds, risen = ranks.largest(time.perf_counter() - began, not losses[-1] < TOLERATED_RISE * losses[0])
         clock.tick(seconds, feed.epochs_per_step)
+        show(max(clock.progress / LONGEST, math.log(lr / FIRST, LARGEST / FIRST)))
         if risen or lr >= LARGEST or clock.progress >= LONGEST:
             break
         lr *= GROWTH
