@@ -51,6 +51,14 @@ def test_torchrun_needs_no_options_and_averages_what_a_method_adds(teacher, tmp_
     assert any(name.startswith("extras") for name in torch.load(tmp_path / "rank0.pt")["weights"])
 
 
+def test_a_signal_to_one_rank_stops_all_and_one_device_goes_on(cli, tmp_path, loopback):
+    words = ["train", "--model", f"{NETWORKS}:Small", "--input-size", 8, "--data", "digits", "--epochs", 1]
+    command = map(str, [sys.executable, WATCHED, *words, "--devices", 2])
+    done = subprocess.run(command, env=loopback | {"STOP_AT_STEP": "3"}, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 130 and done.stderr.count("--resume") == 1 and "Traceback" not in done.stderr
+    assert cli(*words, "--resume", "--json").json["training"]["steps"] == 4 + 14  # Of 11 a pass, then of 22.
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -1,15 +1,17 @@
-"""The command line, noting for each rank what it trained and which files it wrote."""
+"""The command line, noting what each rank trained and wrote. The first gets SIGTERM at `STOP_AT_STEP`."""
 
 import os
+import signal
 import sys
 
 import torch
 
 from skipless import ranks
 from skipless.cli.app import main
+from skipless.training.clock import Clock
 from skipless.training.course import Course
 
-run = Course.run
+run, tick = Course.run, Clock.tick
 
 
 def noting(course, *args):
@@ -20,12 +22,18 @@ def noting(course, *args):
     return finite
 
 
+def stopping(clock, *args):
+    tick(clock, *args)
+    if not ranks.own() and str(clock.spent.steps) == os.environ.get("STOP_AT_STEP"):
+        signal.raise_signal(signal.SIGTERM)
+
+
 def audit(event, args):
     changes = event in ("os.mkdir", "os.rename") or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR))
     if changes and "runs" in str(args[0]):
         os.close(os.open(f"wrote{os.environ.get('LOCAL_RANK', 0)}", os.O_CREAT))
 
 
-Course.run = noting
+Course.run, Clock.tick = noting, stopping
 sys.addaudithook(audit)
 main()

@@ -1,6 +1,7 @@
 """Gradient steps on a Lightning trainer, until a clock runs out."""
 
 import math
+import signal
 import time
 import warnings
 from collections.abc import Callable
@@ -70,6 +71,7 @@ class _Pace(pl.Callback):
     show: Callable[..., None]
     patches: ExitStack
     diverged: bool = False
+    signalled: bool = False
 
     def on_fit_start(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
         if (method := self.steps.method) is not None:
@@ -79,6 +81,14 @@ class _Pace(pl.Callback):
     def on_train_start(self, *_: Any) -> None:
         self.ticked = self.looked = self.logged = self.saved = time.perf_counter()
         self.plotted, self.losses = self.clock.progress, list[Tensor]()
+        # Lightning's handler broadcasts in mid-step, which deadlocks the ranks. It restores the old ones at its end.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self.note_signal)
+
+    def note_signal(self, *_: Any) -> None:
+        """All ranks stop after this step. A second Ctrl-C does not wait for that."""
+        self.signalled = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.waited, regime = time.perf_counter() - self.ticked, self.steps.regime
@@ -89,8 +99,10 @@ class _Pace(pl.Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, task: pl.LightningModule, outputs: Any, *_: Any) -> None:
         now = time.perf_counter()
         # Ranks that went by their own clocks would take different steps, and stop at different ones.
-        seconds, waited, diverged = ranks.largest(now - self.ticked, self.waited, self.diverged)
+        seconds, waited, diverged, stop = ranks.largest(now - self.ticked, self.waited, self.diverged, self.signalled)
         self.clock.tick(seconds, self.feed.epochs_per_step, waited)
+        if stop:
+            raise KeyboardInterrupt
         done = self.clock.progress >= 1
         self.losses.append(outputs["loss"].detach())
         if plotted := (done or self.clock.progress >= self.plotted + 1 / CURVE_POINTS):
@@ -146,7 +158,7 @@ def fit(
         pace = _Pace(steps, feed, clock, save, look, show, patches)
         try:
             new_trainer(max_epochs=-1, callbacks=[pace], benchmark=True, log_every_n_steps=0).fit(steps, feed)
-        except SystemExit as stop:  # Lightning's answer to Ctrl-C and SIGTERM, the latter with status 0.
+        except SystemExit as stop:  # Lightning's answer to a KeyboardInterrupt.
             raise KeyboardInterrupt from stop
     placed(steps.network).eval().zero_grad()
     ranks.agree(steps.buffers())  # Each rank's last batch has moved its BatchNorm statistics.
