@@ -1,3 +1,4 @@
+import functools
 import gc
 import json
 import os
@@ -6,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnxscript
 import pytest
 import torch
 from hypothesis import settings
@@ -30,7 +32,12 @@ NETWORKS = Path(__file__).with_name("networks.py")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Else every full collection walks all that the libraries have imported.
+    """Spare the time that collecting garbage takes, and that each export takes to parse the same functions again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    traced = onnxscript.TracedOnnxFunction
+    if isinstance(parsed := vars(traced).get("function_ir"), property):
+        traced.function_ir = property(functools.cache(parsed.fget))
 
 
 def linked(source, target, count):

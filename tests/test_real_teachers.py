@@ -16,8 +16,8 @@ def cifar(shared_data, tmp_path_factory):
 
 def test_cifar_resnet20_stays_close_at_its_own_cost(cli, shared_data, cifar):
     weights = shared_data / "teachers/cifar10-resnet20.th"
-    words = ["--teacher", "cifar_resnet20", "--weights", weights, "--data", cifar, "--budget", 1, "--epochs", 2]
-    report = cli("distill", *words, "--json").json
+    words = ["--teacher", "cifar_resnet20", "--weights", weights, "--data", cifar, "--budget", 1, "--epochs", 1]
+    report = cli("distill", *words, "--no-flip", "--json").json
     assert report["teacher"]["accuracy"] == pytest.approx(91.7, abs=2)
     assert report["result"]["plain"] and report["result"]["macs"] <= report["teacher"]["macs"]
     assert report["comparison"]["drop"] < 4

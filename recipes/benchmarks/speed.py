@@ -36,6 +36,7 @@ def cases(bench: Bench) -> Cases:
 
     yield "help", help_text
     yield "steps", steps
+    yield "student-step", lambda _: script("student_step.py", bench.cifar_teacher(20)[-1], bench.cifar10)
     yield "adapter", lambda _: script("adapter.py")
     yield "race-baseline", command(*distill, "--init", "dirac", "--time", "60m")
     yield "race-ours", race

@@ -1,0 +1,52 @@
+"""The default distillation step and an ordinary one of the same student, in turns: `student_step.py WEIGHTS DATA`."""
+
+import itertools
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from skipless.data.images import split
+from skipless.data.sources import find_data
+from skipless.methods.residual_distillation import ResidualDistillation
+from skipless.nn.precision import quickly
+from skipless.training.feed import Feed
+from skipless.training.hardware import placed
+from skipless.training.optimiser import StandardisedMuon
+from skipless.zoo.models import ModelOptions, open_teacher
+
+teacher = open_teacher(ModelOptions("cifar_resnet20", Path(sys.argv[1])), None)
+feed = Feed(split(find_data(sys.argv[2]), teacher.preprocessing, None, 0, 0).fit, 64, True)
+method = ResidualDistillation()
+method.logits = method.bare = True
+student = placed(method.prepare(placed(teacher.model), feed.calibration()))
+x = next(feed.calibration())
+ordinary = placed(ResidualDistillation().restore(teacher.model, x[:1], method.layout())).train()
+muon, adamw = StandardisedMuon(student, [x], 1e-4), torch.optim.AdamW(ordinary.parameters(), 1e-4, fused=True)
+
+
+def distilling(x: torch.Tensor) -> torch.Tensor:
+    with method.watching(student):
+        student(x)
+    return method.loss()
+
+
+def labelled(x: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(ordinary(x), x.new_zeros(len(x), dtype=torch.long))
+
+
+times = {distilling: [], labelled: []}
+for x, _ in itertools.islice(feed, 40):
+    for loss_on, optimiser in ((distilling, muon), (labelled, adamw)):
+        began = time.perf_counter()
+        with quickly(x.device):
+            loss = loss_on(x)
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        loss.item()
+        times[loss_on].append(time.perf_counter() - began)
+print(json.dumps({"ratio": statistics.median(times[distilling]) / statistics.median(times[labelled])}))
