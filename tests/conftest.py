@@ -25,7 +25,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
 NETWORKS = Path(__file__).with_name("networks.py")

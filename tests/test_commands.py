@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
-from conftest import NETWORKS
+from conftest import NETWORKS, linked
 
 import skipless
 from skipless.checkpoint.progress import read_progress
@@ -226,8 +226,8 @@ def test_train_with_a_method_fits_given_weights_to_other_classes(cli, teacher, d
     assert report.json["result"]["accuracy"] > 90
 
 
-def test_a_repvgg_folds_with_no_training(cli):
-    words = ["--data", "digits", "--input-size", 32, "--epochs", 0.1]
+def test_a_repvgg_folds_with_no_training(cli, digit_folders, tmp_path):
+    words = ["--data", linked(digit_folders, tmp_path / "few", 4), "--input-size", 32, "--epochs", 1]
     assert cli("train", "--model", "repvgg_a0", *words, "--out", "own", "--json").json["result"]["skips"] > 0
     report = cli("distill", "--teacher", "own", "--json").json
     assert report["result"]["plain"] and report["result"]["exact"] and report["status"] == "ok"

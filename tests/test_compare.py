@@ -122,7 +122,16 @@ def test_the_measured_comparisons_are_valid_and_have_their_floor(path):
     assert "cut" in [row.name for row in RecipeFile(path).recipe.rows]
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("papers/*.yaml")), ids=lambda path: path.stem)
+def small_version(path):
+    recipe = RecipeFile(path).recipe
+    return repr(recipe.scaled(recipe.small))
+
+
+# CIFAR-100's are mostly CIFAR-10's once they are small, and then run once.
+SMALL_PAPERS = {small_version(path): path for path in sorted(RECIPES.glob("papers/*.yaml"))}
+
+
+@pytest.mark.parametrize("path", SMALL_PAPERS.values(), ids=lambda path: path.stem)
 def test_every_papers_small_version_runs(cli, path, digit_folders, tmp_path):
     rows = cli("compare", path, "--small", "--data", linked(digit_folders, tmp_path / "few", 4), "--json").json["rows"]
     assert [row["name"] for row in rows] == [row.name for row in RecipeFile(path).recipe.rows]

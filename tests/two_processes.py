@@ -30,7 +30,7 @@ for case in CASES:
     network, callbacks = start(case, trained)
     module, fitter = Module(network), trainer(callbacks, devices=2, strategy="ddp", max_time={"hours": 1})
     torch.manual_seed(fitter.global_rank)
-    fitter.fit(module, loader(given["digits"], 512, shuffle=True), loader(given["digits"], 128))
+    fitter.fit(module, loader(given["digits"], 256, shuffle=True), loader(given["digits"], 128))
     callbacks[0].plain_model()
     states[case] = {name: value for name, value in module.state_dict().items() if ".running_" not in name}
 torch.save(states, f"rank{fitter.global_rank}.pt")

@@ -20,9 +20,10 @@ def cases(bench: Bench) -> Cases:
     yield "digits-teacher", command("train", "--model", "cifar_resnet20", "--data", "digits", "--time", "30s")
     words = ["--teacher", runs / "digits-teacher", "--data", "digits", "--budget", 1, "--time", "30s"]
     yield "digits", command("distill", *words)
-    for depth, time in ((20, "10m"), (56, "20m")):
+    for depth in (20, 56):
         distill = ["distill", "--teacher", *bench.cifar_teacher(depth), *cifar]
-        yield f"cifar{depth}", command(*distill, "--budget", 1, "--time", time)
+        for suffix, time in (("", "10m"), ("-1m", "1m"), ("-20m", "20m")):
+            yield f"cifar{depth}{suffix}", command(*distill, "--budget", 1, "--time", time)
         yield f"cifar{depth}-20s", command(*distill, "--time", "20s")
     yield "cifar20-exact", command("convert", *bench.cifar_teacher(20), *cifar, "--budget", 2, "--int8")
     yield "imagenette", command("distill", "--teacher", "resnet50", *ten)
