@@ -14,7 +14,7 @@ from skipless.checkpoint.versions import read_stored
 from skipless.errors import InputError
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
-from skipless.lightning.driver import Driver, patched
+from skipless.lightning.driver import Driver, patched, spawns
 from skipless.lightning.pacing import Pacing
 from skipless.lightning.sampling import network_inputs, validation_metrics
 from skipless.lightning.settling import Settling
@@ -82,7 +82,7 @@ class MethodCallback(Callback):
                 "skipless adds its loss to what training_step returns, so it needs automatic optimisation. Remove "
                 "automatic_optimization = False, or use the Method in a loop of your own."
             )
-        if fitting and getattr(trainer.strategy, "_start_method", "popen") != "popen":
+        if fitting and spawns(trainer.strategy):
             raise InputError("A spawned process cannot hand a changed network back. Use strategy='ddp'.")
         load, set_up, connector = pl_module.on_load_checkpoint, trainer.strategy.setup, trainer._checkpoint_connector
 

@@ -54,6 +54,11 @@ class Driver:
             self.method.end()
 
 
+def spawns(strategy: Any) -> bool:
+    """Whether it spawns or forks its processes, where plain DDP runs the whole program again."""
+    return getattr(strategy, "_start_method", "popen") != "popen"
+
+
 @contextmanager
 def patched(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
     own = vars(owner).get(name)

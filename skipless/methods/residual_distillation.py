@@ -91,11 +91,8 @@ class ResidualDistillation(Taught):
         return terms | ({"tails": eta * torch.stack(tasks).sum()} if tasks else {})
 
     def _warm(self, seen: Seen) -> Terms:
-        terms, tails = (
-            {"outputs": OUTPUT_WEIGHT * output_distance(seen.output, seen.answer, seen.logits)},
-            len(self.held),
-        )
-        if tails:
+        terms = {"outputs": OUTPUT_WEIGHT * output_distance(seen.output, seen.answer, seen.logits)}
+        if tails := len(self.held):
             # One tail a step, on a few images, gives the same gradient on average for a fraction of the work.
             few = math.ceil(len(seen.x) / TAIL_SHARE)
             _, through = self._through_tail(self.turn % tails, seen, few)

@@ -20,6 +20,7 @@ from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
 from skipless import ranks
 from skipless.errors import InputError, gist, some
+from skipless.lightning.driver import spawns
 from skipless.nn.precision import has_fast_bfloat16
 from skipless.training.console import console
 from skipless.training.hardware import best_device
@@ -95,8 +96,7 @@ class Cluster:
                 strategy.cluster_environment.validate_settings(strategy.num_processes, self.nodes)
         except (ValueError, TypeError, RuntimeError, ImportError, MisconfigurationException) as error:
             raise InputError(f"Lightning refuses {given}: {gist(error)}. Change those options.") from error
-        spawns = getattr(strategy, "_start_method", "popen") != "popen"
-        if type(strategy) not in (SingleDeviceStrategy, DDPStrategy) or spawns:
+        if type(strategy) not in (SingleDeviceStrategy, DDPStrategy) or spawns(strategy):
             raise InputError(
                 f"--strategy {self.strategy} is not supported, as each process needs the whole network and the whole "
                 "command. Give ddp or ddp_find_unused_parameters_true."

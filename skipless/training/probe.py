@@ -21,7 +21,7 @@ LONGEST = 0.25  # As a share of the student's allowance.
 
 
 def probe_step_size(
-    student: nn.Module, method: Method, feed: Feed, clock: Clock, show: Callable[[float], None] = lambda _: None
+    student: nn.Module, method: Method, feed: Feed, clock: Clock, show: Callable[[float], None]
 ) -> float:
     """Raise the step size every step until the loss on a fixed batch rises. The student is left as it was."""
     weights, batches = copy.deepcopy(student.state_dict()), (x for x, _ in feed)
