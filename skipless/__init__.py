@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import Any
 
+_REMOVING = ("Cut", "Dirac", "KD", "LIT", "PhaseOut", "RepVGG", "ResidualDistillation", "Tailor")
+_RECLAIMING = ("NeuralRejuvenation", "NetworkSlimming", "MorphNet", "L1Pruning", "RandomOut", "MagnitudePruning", "DSD")
 # Resolved on first use, so that `skipless --help` does not wait for torch.
 _HOMES = {
     "InputError": "errors",
-    **dict.fromkeys(
-        ("Cut", "Dirac", "KD", "LIT", "PhaseOut", "RepVGG", "ResidualDistillation", "Tailor"), "lightning.callbacks"
-    ),
+    **dict.fromkeys(_REMOVING + _RECLAIMING, "lightning.callbacks"),
     "convert": "conversion",
     "export_onnx": "deploy.export",
     "find_skips": "graph.skips",

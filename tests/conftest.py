@@ -1,3 +1,4 @@
+import copy
 import functools
 import gc
 import json
@@ -13,13 +14,17 @@ import torch
 from hypothesis import settings
 from networks import Small
 from safetensors.torch import save_file
+from torch._export import utils as export_utils
 from torch.nn import functional as F
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from skipless.cli.app import main
 from skipless.data.classes import ClassMap
 from skipless.data.images import Images
 from skipless.data.preprocessing import IMAGENET, Preprocessing
 from skipless.data.sources import find_data
+from skipless.deploy import export
+from skipless.training.run_folder import weights_digest
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
     torch.set_num_threads(1)
@@ -32,12 +37,33 @@ NETWORKS = Path(__file__).with_name("networks.py")
 
 
 def pytest_collection_finish():
-    """Spare the time that collecting garbage takes, and that each export takes to parse the same functions again."""
+    """Spare the time of collecting garbage, and of the work that every export does again."""
     gc.freeze()
     gc.set_threshold(50_000)
     traced = onnxscript.TracedOnnxFunction
     if isinstance(parsed := vars(traced).get("function_ir"), property):
         traced.function_ir = property(functools.cache(parsed.fget))
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+    for home, name in (
+        (export_utils, "_materialize_cpp_cia_ops"),
+        (export_utils, "_collect_all_valid_cia_ops_for_namespace"),
+    ):
+        setattr(home, name, functools.cache(getattr(home, name)))
+    export._exported = remembering(export._exported)
+
+
+def remembering(exported):
+    """Most tests export the same teacher. Each file is still checked against its network."""
+    known = {}
+
+    def exported_once(model, probe, *options):
+        if sum(parameter.numel() for parameter in model.parameters()) > 100_000:
+            return exported(model, probe, *options)
+        if (key := (repr(model), weights_digest(model), probe.shape, options)) not in known:
+            known[key] = exported(model, probe, *options)
+        return copy.deepcopy(known[key])
+
+    return exported_once
 
 
 def linked(source, target, count):

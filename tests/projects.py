@@ -25,6 +25,12 @@ CASES = {
     "tailor": lambda _: [skipless.Tailor()],
     "qarepvgg+residual-distillation": lambda _: [skipless.RepVGG(quantisable=True), skipless.ResidualDistillation()],
     "phase-out+residual-distillation": lambda _: [skipless.PhaseOut(per="channel"), skipless.ResidualDistillation()],
+    "neural-rejuvenation+residual-distillation": lambda _: [
+        skipless.NeuralRejuvenation(),
+        skipless.ResidualDistillation(),
+    ],
+    "magnitude-pruning+residual-distillation": lambda _: [skipless.MagnitudePruning(), skipless.ResidualDistillation()],
+    "l1-pruning+cut random": lambda _: [skipless.L1Pruning(budget=0.6), skipless.Cut()],
     "dirac+kd random": lambda teacher: [skipless.Dirac(), skipless.KD(teacher)],
     "residual-distillation random": lambda teacher: [skipless.ResidualDistillation(teacher)],
     "phase-out+repvgg random": lambda _: [skipless.PhaseOut(per="network"), skipless.RepVGG()],

@@ -1,6 +1,7 @@
 """Saving a network as one safetensors file that holds its own architecture."""
 
 import json
+import operator
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,9 @@ def packed(model: nn.Module, example: Tensor | None, about: dict[str, Any]) -> t
     foldable = any(isinstance(part, Foldable) for part in model.modules())
     graph = trace(folded_copy(model) if foldable else model, example)
     manifest = {"format_version": FORMAT_VERSION, "about": about, **describe(graph)}
-    weights = {name: value.detach().cpu().contiguous().clone() for name, value in graph.state_dict().items()}
+    # A state dict leaves out buffers that are not persistent, such as BlurPool's kernel.
+    read = {node.target: operator.attrgetter(node.target)(graph) for node in graph.graph.find_nodes(op="get_attr")}
+    weights = {name: value.detach().cpu().contiguous().clone() for name, value in (graph.state_dict() | read).items()}
     return json.dumps(manifest), weights
 
 

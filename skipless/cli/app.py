@@ -171,6 +171,10 @@ def train(
     model: Annotated[str, Option(help=shared.MODEL_HELP)],
     data: Annotated[str, Option(help=shared.DATA_HELP)],
     method: Annotated[list[str] | None, Option(help=f"{shared.METHOD_HELP}.", show_default="keep the skips")] = None,
+    budget: Annotated[
+        float | None,
+        Option(help="With a --method: at most this multiple of the MACs and parameters.", show_default="1"),
+    ] = None,
     time: shared.Time = None,
     epochs: shared.Epochs = None,
     int8: shared.Int8 = False,
@@ -192,7 +196,8 @@ def train(
     logger: shared.Logs = shared.Logger.csv,
     as_json: shared.Json = False,
 ) -> None:
-    """Train without a teacher: with a --method the result is plain, and with none it can be a teacher."""
+    """Train without a teacher: a --method that removes the skips gives a plain result, and none gives a teacher."""
+    budget = None if budget is None else shared.checked("--budget", budget)
     allowance = shared.allowance(time, epochs)
     options = shared.model_options(model, weights, num_classes, input_size, mean, std)
     from skipless.training import train as job
@@ -202,7 +207,7 @@ def train(
 
     run = (options, data, out, allowance, resume, seed, flip, shared.methods(method))
     cluster = Cluster(devices, nodes, strategy, precision, logger is shared.Logger.tensorboard)
-    _finish(job.train(RunOptions(*run, Shipping.of(int8, target, opset), cluster)), as_json, views.show_run)
+    _finish(job.train(RunOptions(*run, Shipping.of(int8, target, opset), cluster, budget)), as_json, views.show_run)
 
 
 @app.command()

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 LARGEST_SIDE = 4096
 MODEL_HELP = "A timm name, torchvision:NAME, cifar_resnet20, file.py:factory, package.module:factory or a run's folder."
-METHOD_HELP = "Repeat it to combine methods: phase-out, dirac, repvgg, qarepvgg, merged-repvgg, cut"
+METHOD_HELP = (
+    "Repeat it to combine methods: phase-out, dirac, repvgg, qarepvgg, merged-repvgg, cut, neural-rejuvenation, "
+    "network-slimming, morphnet, l1-pruning, random-out, magnitude-pruning, dsd"
+)
 DATA_HELP = "DIR/{train,val}/<class>/, DIR/<class>/, a flat folder, Parquet files, or digits, cifar10 or cifar100."
 
 Data = Annotated[str | None, Option(help=DATA_HELP)]

@@ -23,6 +23,8 @@ def show_run(report: dict[str, Any]) -> None:
 
 
 def show_inspection(facts: dict[str, Any]) -> None:
+    from skipless.reports.tables import utilisation_table
+
     skips = facts["skips"]
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(skip["kind"] for skip in skips).items())
     _line(f"{facts['model']} at {_shape(facts['input'])} has {len(skips)} skips{f': {kinds}' if kinds else ''}.")
@@ -39,6 +41,8 @@ def show_inspection(facts: dict[str, Any]) -> None:
     for rows in (held, plan):
         if rows[1:]:
             _figures(rows, range(2, len(rows[0])))
+    if facts["utilisation"]:
+        _figures([row[:-1] for row in utilisation_table(facts["utilisation"])], range(1, 4))
     if lesions:
         _line(
             f"Deleted and Skip cut are the {lesions['measure']} over {lesions['classes']} classes on "

@@ -1,6 +1,9 @@
 """What an ONNX file is made of: its forks and joins, and its cost."""
 
+import functools
+import itertools
 import math
+import operator
 from collections import Counter
 from dataclasses import dataclass
 
@@ -33,7 +36,7 @@ class Layer:
 class Structure:
     joins: list[str]  # Nodes that read two computed tensors.
     forks: list[str]  # Computed tensors with two readers.
-    skips: int  # The joins that add.
+    skips: int  # The joins that add, or that put a tensor beside what was made from it.
     cost: Cost
     layers: list[Layer]
 
@@ -85,9 +88,17 @@ def read_structure(content: bytes) -> Structure:
         layers=layers,
         joins=[node.name for node in joins],
         forks=[str(name) for name, count in readers.items() if count > 1],
-        skips=sum(node.op_type in ("Add", "Sum") for node in joins),
+        skips=sum(node.op_type in ("Add", "Sum") for node in joins) + _concatenation_skips(layers),
         cost=total_cost(list(steps.values()), kept),
     )
+
+
+def _concatenation_skips(layers: list[Layer]) -> int:
+    ancestors: list[int] = []  # One bit for each earlier layer.
+    for layer in layers:
+        ancestors.append(functools.reduce(operator.or_, (ancestors[at] | 1 << at for at in layer.reads), 0))
+    pairs = (itertools.permutations(layer.reads, 2) for layer in layers if layer.op == "Concat")
+    return sum(any(ancestors[later] >> earlier & 1 for earlier, later in each) for each in pairs)
 
 
 def _absorb(inputs: list[str], steps: dict[str, Step]) -> list[str]:

@@ -48,6 +48,9 @@ class Anatomy:
     def gates(self) -> list[str]:
         return gates_in(self.model)
 
+    def example(self) -> Tensor:
+        return next(self.model.parameters()).new_zeros(next(computed(self.graph)).meta["shape"])
+
     def block(self, path: str) -> ResidualBlock:
         block = self.model.get_submodule(path)
         assert isinstance(block, ResidualBlock)

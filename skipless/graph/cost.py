@@ -51,22 +51,22 @@ def liveness(steps: Sequence[Step], kept: Collection[Hashable] = ()) -> Iterator
 
 def graph_cost(graph: fx.GraphModule) -> Cost:
     """The cost of a traced network. Leaves other than convolutions and linear layers count as free."""
-    return total_cost([_step(node) for node in computed(graph)], graph.graph.output_node().all_input_nodes)
+    return total_cost([step_of(node) for node in computed(graph)], graph.graph.output_node().all_input_nodes)
 
 
 def macs_of(nodes: Sequence[fx.Node]) -> int:
-    return sum(_step(node).macs for node in nodes)
+    return sum(step_of(node).macs for node in nodes)
 
 
 def live_values(graph: fx.GraphModule) -> list[tuple[str, int]]:
     """Each operator's name, with the values that are alive while it runs."""
     nodes = list(computed(graph))
-    alive = liveness([_step(node) for node in nodes], graph.graph.output_node().all_input_nodes)
+    alive = liveness([step_of(node) for node in nodes], graph.graph.output_node().all_input_nodes)
     names = [str(node.target) if layer(node) is not None else node.name for node in nodes]
     return [(name, live) for name, (live, _) in zip(names, alive, strict=True)]
 
 
-def _step(node: fx.Node) -> Step:
+def step_of(node: fx.Node) -> Step:
     size = math.prod((node.meta["shape"] or ())[1:])
     module, weight = layer(node), None
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear):

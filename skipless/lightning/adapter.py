@@ -19,7 +19,7 @@ from skipless.lightning.pacing import Pacing
 from skipless.lightning.sampling import network_inputs, validation_metrics
 from skipless.lightning.settling import Settling
 from skipless.lightning.surgery import Surgery
-from skipless.methods.base import Method, why_not_plain
+from skipless.methods.base import Method
 from skipless.methods.combining import combine
 from skipless.nn.folding import folded_copy
 from skipless.nn.joints import gates_in, gates_left
@@ -67,6 +67,8 @@ class MethodCallback(Callback):
         """A plain copy of the network as it is now, in eval mode."""
         if self._surgery is None:
             raise InputError("There is no plain model yet. Call trainer.fit with this callback first.")
+        if reason := self._surgery.method.why_forked():
+            raise InputError(f"The network is not plain, as {reason}. The module holds it as it is.")
         return self._surgery.method.convert(self._surgery.student)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -136,8 +138,10 @@ class MethodCallback(Callback):
         if self._driver is not None:
             self._driver.before_step(optimizer)
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         if self._driver is not None:
+            if self._driver.after_batch(trainer):
+                _copy_again(trainer, pl_module)
             self._driver.end_if_due()
 
     def on_train_epoch_end(self, *_: Any) -> None:
@@ -153,17 +157,18 @@ class MethodCallback(Callback):
         self._driver.end_if_due()  # Weight averaging may have put an earlier α back.
         if not trainer.is_global_zero:
             return
-        if reason := why_not_plain(surgery.student):
+        if reason := surgery.method.why_unfinished(surgery.student):
             log.warning("skipless: the run ended early. %s", reason)
             return
         example = surgery.example.to(next(surgery.student.parameters()))
-        networks = (surgery.original.to(example), self.plain_model())
+        networks = (surgery.original.to(example), surgery.student)
         before, after = (graph_cost(trace(folded_copy(each), example)) for each in networks)
         lines = [f"MACs {before.macs:,} → {after.macs:,}", f"parameters {before.parameters:,} → {after.parameters:,}"]
         for name, value in self._before.items():
             if name in trainer.callback_metrics:
                 lines.append(f"{name} {value:.4g} → {float(trainer.callback_metrics[name]):.4g}")
         state = gates_left(gates) if (gates := gates_in(surgery.student)) else "plain"
+        state = f"not plain, as {reason}" if (reason := surgery.method.why_forked()) else state
         log.info("skipless: the network is %s. %s.", state, "; ".join(lines))
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -211,7 +216,8 @@ class MethodCallback(Callback):
         self._adopt(surgery, method, "That checkpoint was made by", [name for name, _ in stored["methods"]])
         if done is None:
             surgery.restore(module, stored)
-            _copy_again(trainer, module)
+        surgery.method.take_states(stored["layout"].get("parts", {}))
+        _copy_again(trainer, module)
         surgery.method.turn = stored["layout"]["turn"]
 
 

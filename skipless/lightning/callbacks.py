@@ -77,3 +77,48 @@ class Cut(_Named):
     """Simply removes the skips."""
 
     kind = METHODS["cut"]
+
+
+class NeuralRejuvenation(_Named):
+    """Drops dead channels and widens every layer with what they cost.
+
+    Options: `measure`, `threshold`, `by`, `rounds`, `rescale`, `cross`, `score`, `penalty`, `strength`, `regrowth`.
+    """
+
+    kind = METHODS["neural-rejuvenation"]
+
+
+class NetworkSlimming(_Named):
+    """Penalises γ, and drops the channels with the least. It has NeuralRejuvenation's options."""
+
+    kind = METHODS["network-slimming"]
+
+
+class MorphNet(_Named):
+    """Penalises γ by its channel's cost, shrinks, then widens. It has NeuralRejuvenation's options."""
+
+    kind = METHODS["morphnet"]
+
+
+class L1Pruning(_Named):
+    """Drops the shortest filters, where the output suffers least. It has NeuralRejuvenation's options."""
+
+    kind = METHODS["l1-pruning"]
+
+
+class RandomOut(_Named):
+    """Restarts the filters that get no gradient. It has NeuralRejuvenation's options."""
+
+    kind = METHODS["random-out"]
+
+
+class MagnitudePruning(_Named):
+    """Holds the smallest weights at zero. Options: `sparsity`, `begin`, `until`."""
+
+    kind = METHODS["magnitude-pruning"]
+
+
+class DSD(_Named):
+    """Dense, sparse, then dense again. It has MagnitudePruning's options."""
+
+    kind = METHODS["dsd"]

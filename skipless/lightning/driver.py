@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from skipless.lightning.optimisers import cancel_decay, take_in
 from skipless.lightning.sampling import labels_in
@@ -48,6 +49,16 @@ class Driver:
 
     def before_step(self, optimiser: torch.optim.Optimizer) -> None:
         cancel_decay(optimiser, self._undecayed)
+
+    def after_batch(self, trainer: Any) -> bool:
+        """True means that the method has replaced parameters."""
+        if trainer.global_step == self._stepped or not self.method.stepped(self.progress(), trainer.optimizers):
+            return False
+        if isinstance(old := trainer.strategy.model, DistributedDataParallel):  # Its buckets are of the old ones.
+            old._remove_autograd_hooks()
+            trainer.strategy.model = old.module
+            trainer.strategy.configure_ddp()
+        return True
 
     def end_if_due(self) -> None:
         if self.progress() >= 1:

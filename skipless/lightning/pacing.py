@@ -7,8 +7,6 @@ from typing import Any
 from skipless.errors import InputError
 from skipless.lightning.sampling import count_unsized_batches
 from skipless.methods.base import Method
-from skipless.methods.fading import Fading
-from skipless.methods.part import Choice
 
 
 class Pacing:
@@ -22,10 +20,10 @@ class Pacing:
         self.epochs = trainer.max_epochs if trainer.max_steps < 0 and not self.timers else None
         if (self.epochs or 0) > 0 and isinstance(trainer.limit_train_batches, float):
             self.counted = trainer.strategy.broadcast(count_unsized_batches(trainer, module))
-        # Other schedules can stay at their start, but skips that never go leave nothing to deliver.
-        if (self.epochs == -1 or self.counted == 0) and isinstance(fading := method.maker(Choice.SKIPS), Fading):
+        needing = [part.name for part in method.parts if part.needs_end]
+        if needing and (self.epochs == -1 or self.counted == 0):
             raise InputError(
-                f"{fading.name} follows a schedule, and this run has no end that is known. Give the Trainer max_steps "
+                f"{needing[0]} follows a schedule, and this run has no end that is known. Give the Trainer max_steps "
                 "or max_time, or max_epochs with a DataLoader."
             )
 

@@ -86,8 +86,10 @@ def load_checkpoint(module: nn.Module, path: str | Path) -> None:
     stored = read_stored(checkpoint)
     if stored is None:
         raise InputError(f"No skipless callback wrote {path}. Load it with load_from_checkpoint.")
-    if Surgery.done_on(module) is None:
+    if (done := Surgery.done_on(module)) is None:
         Surgery(from_specs(stored["methods"]), module, stored["target"]).restore(module, stored)
+    else:
+        done.method.take_states(stored["layout"].get("parts", {}))
     try:
         module.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:

@@ -1,15 +1,17 @@
 """The life cycle that every way of removing skips shares."""
 
+import copy
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy, dissect, no_skips
@@ -49,7 +51,8 @@ class Method(Part):
         with method.watching(student):
             loss = cross_entropy(student(x), y)
         method.total(loss, y).backward()
-        ...
+        optimiser.step()
+        method.stepped((step + 1) / len(loader), [optimiser])
     plain = method.convert(student)
     """
 
@@ -63,6 +66,8 @@ class Method(Part):
         self.bare = False  # Leave a warm start's blocks without BatchNorm, for an optimiser that needs none.
         self._from_teacher = self._padded = self._teacher_untrained = False
         self.terms: Terms = {}  # Of the latest loss, without their gradients.
+        self._recalled: dict[str, dict[str, Any]] = {}
+        self.has_skips = False  # The student has, for good.
         self._tutor: Tutor | None = None
         self._guard: Any = nullcontext()
         self.check()
@@ -84,6 +89,15 @@ class Method(Part):
         return any(part.is_scheduled() for part in self.parts)
 
     @property
+    def keeps_skips(self) -> bool:
+        return not any(part.removes_skips for part in self.parts)
+
+    @property
+    def first_budget(self) -> float:
+        """Of the student as it starts."""
+        return max(1.0, self.budget) if any(part.resizes for part in self.parts) else self.budget
+
+    @property
     def can_be_bare(self) -> bool:
         return self.warm and not (self.maker(Choice.SKIPS) or self.maker(Choice.KERNELS))
 
@@ -92,7 +106,7 @@ class Method(Part):
 
     def check(self) -> None:
         keeper = "init='dirac'" if self.init == "dirac" else getattr(self.maker(Choice.SKIPS), "name", None)
-        if keeper and self.budget < 1:
+        if keeper and self.first_budget < 1:
             raise InputError(
                 f"{keeper} keeps the network's layers, so a budget of {self.budget:g} is too low. Give at least 1."
             )
@@ -105,36 +119,45 @@ class Method(Part):
                 UNTRAINED if self.taught else "The network is untrained. Load weights, or drop init='teacher'."
             )
         if self.init == "auto":
-            self.init = "random" if untrained and not (self.taught and self.budget < 1) else "teacher"
+            self.init = "random" if untrained and not (self.taught and self.first_budget < 1) else "teacher"
             log.info("skipless: the network looks %s, so init=%r.", "untrained" if untrained else "trained", self.init)
         replaces = any(part.starts_from_teacher for part in self.parts)
         self._from_teacher = self.warm and (untrained or (replaces and self.maker(Choice.SKIPS) is None))
         first = next(batches := iter(inputs), None)
         if first is None:
             raise InputError("There are no inputs to prepare the network on. Give at least one batch.")
-        student = self.build(*self._anatomies(network, first), itertools.chain([first], batches))
-        return self._like(network, student)
+        return self._like(network, self._student(network, first, itertools.chain([first], batches)))
 
     def try_on(self, network: nn.Module, example: Tensor) -> None:
         """Raise what `prepare` would about the architecture, in a moment and with no data."""
         with torch.random.fork_rng([]):
-            self.build(*self._anatomies(network, example), None)
+            self._student(network, example, None)
         self.plan = []
 
     def layout(self) -> dict[str, Any]:
         """What `prepare` decided and how far the run is, in plain values, to be stored with the weights."""
         facts = {"from_teacher": self._from_teacher, "padded": self._padded, "turn": self.turn}
-        return {"init": self.init, "plan": self.plan, **facts}
+        return {"init": self.init, "plan": self.plan, "parts": self.states(), **facts}
 
     def recall(self, layout: dict[str, Any]) -> None:
         self.init, self.plan, self.turn = layout["init"], layout["plan"], layout["turn"]
         self._from_teacher, self._padded = layout["from_teacher"], layout["padded"]
+        self._recalled = layout.get("parts", {})
+
+    def states(self) -> dict[str, dict[str, Any]]:
+        """The part of the layout that changes in training, such as the widths."""
+        return {part.name: state for part in self.parts if (state := part.state())}
+
+    def take_states(self, states: dict[str, dict[str, Any]]) -> None:
+        for part in self.parts:
+            if part.name in states:
+                part.take_state(states[part.name])
 
     def restore(self, network: nn.Module, example: Tensor, layout: dict[str, Any]) -> nn.Module:
         """As `prepare`, to an earlier layout and with placeholder weights."""
         self.recall(layout)
         self._teacher_untrained = looks_untrained(self._teacher(network))  # No fault until there is a loss to compute.
-        return self._like(network, self.build(*self._anatomies(network, example), None))
+        return self._like(network, self._student(network, example, None))
 
     def build(
         self,
@@ -145,7 +168,7 @@ class Method(Part):
     ) -> nn.Module:
         """`prepare` for networks that are already taken apart; without `inputs`, `restore`."""
         batches = calibration_batches(source, inputs) if self.warm and inputs is not None else []
-        narrows = self.maker(Choice.SKIPS) is None and bool(batches or self.plan or self.budget < 1)
+        narrows = self.maker(Choice.SKIPS) is None and bool(batches or self.plan or self.first_budget < 1)
         source = with_stand_ins(
             source, batches, stood_in_for(self.drop_gates) if narrows else (Gate,) * self.drop_gates
         )
@@ -155,17 +178,19 @@ class Method(Part):
         if not (self.warm and self.bare):
             dress(student, self._dresser().unit, self.warm)
             recentre(student, [x.to(source.dtype) for x in batches[:STATISTICS_BATCHES]])
-        setting = Setting(student.eval(), source, teacher, self.warm, written(from_stored(self.plan, source)))
-        places = {path: own for part in self.parts for path, own in part.attach(setting).items()}
-        self._tutor = Tutor(teacher, places) if self.taught else None
-        self.extras = nn.ModuleList(module for part in self.parts for module in part.added)
-        return student
+        return self._attached(student, source, teacher)
 
     def step(self, progress: float) -> None:
         """Move the schedules to this share of the run. Call it once before each optimiser step."""
         for part in self.parts:
             part.progress, part.epochs = progress, self.epochs
             part.advance()
+
+    def stepped(self, progress: float, optimisers: Sequence[Optimizer]) -> bool:
+        """Call it after each optimiser step. True means that parameters were replaced, in the optimisers too."""
+        for part in self.parts:
+            part.progress = progress
+        return any([part.after_step(optimisers) for part in self.parts])  # noqa: C419 (Each must be called.)
 
     def end(self) -> None:
         """Bring the schedules to their ends, after a run of the whole length."""
@@ -176,12 +201,14 @@ class Method(Part):
     def watching(self, network: nn.Module) -> Iterator[None]:
         """Note what `loss` needs of the forward passes in this block."""
         self._guard = safe_gradients(network)
-        with self._guard, nullcontext() if self._tutor is None else self._tutor.watching(network):
+        with self._guard, nullcontext() if self._tutor is None else self._tutor.watching(network), ExitStack() as stack:
+            for part in self.parts:
+                stack.enter_context(part.watch())
             yield
 
     def loss(self, labels: Tensor | None = None) -> Tensor:
         """The method's own terms for the passes that were just watched."""
-        terms = {name: term for part in self.parts for name, term in part.penalty().items()}
+        terms = {name: term for part in self.parts for name, term in part.own_terms().items()}
         if self._tutor is not None:
             if self._teacher_untrained:
                 raise InputError(UNTRAINED)
@@ -203,9 +230,18 @@ class Method(Part):
     def logs(self) -> dict[str, Tensor]:
         return {name: value for part in self.parts for name, value in part.figures().items()}
 
+    def why_unfinished(self, network: nn.Module) -> str | None:
+        return _skips_left(network) or next(filter(None, (part.unfinished() for part in self.parts)), None)
+
+    def why_forked(self) -> str | None:
+        """Why the network will not be plain even when it is finished."""
+        if any(part.forks() for part in self.parts):
+            return "cross-attention forks it. Give cross='connected' for a plain one"
+        return "its skips stay. Add ResidualDistillation or Cut, or use skipless.convert" if self.has_skips else None
+
     def convert(self, network: nn.Module) -> nn.Module:
-        """A plain copy of the trained network, in eval mode."""
-        if reason := why_not_plain(network):
+        """A folded copy of the trained network, in eval mode. It is plain unless `why_forked` says otherwise."""
+        if reason := self.why_unfinished(network):
             raise InputError(reason)
         return folded_copy(network)
 
@@ -214,6 +250,32 @@ class Method(Part):
         held = [module for part in self.parts for module in part.held]
         for module in (self.extras, *held, *([self._tutor.whole] if self._tutor else [])):
             module.to(*args, **kwargs)
+
+    def _student(self, network: nn.Module, example: Tensor, inputs: Iterable[Tensor] | None) -> nn.Module:
+        source, teacher = self._anatomies(network, example)
+        self.has_skips = self.keeps_skips and bool(source.nodes)
+        if not self.has_skips:
+            return self.build(source, teacher, inputs)
+        if self.first_budget < 1:
+            raise InputError(
+                f"{self.names[0]} alone keeps the network's layers, so a budget of {self.budget:g} is too low. Give at "
+                "least 1, or add residual-distillation."
+            )
+        student = copy.deepcopy(network).to(source.dtype)
+        if not self.warm and not looks_untrained(network):
+            forget(student)
+        return self._attached(student, source, teacher)
+
+    def _attached(self, student: nn.Module, source: Anatomy, teacher: Anatomy) -> nn.Module:
+        kept = written(from_stored(self.plan, source))
+        setting = Setting(student.eval(), source, teacher, self.warm, kept, self.budget, self.chip)
+        places = {path: own for part in self.parts for path, own in part.attach(setting).items()}
+        for part in self.parts:
+            part.settle_in(setting, places.values())
+        self.take_states(self._recalled)
+        self._tutor = Tutor(teacher, places) if self.taught else None
+        self.extras = nn.ModuleList(module for part in self.parts for module in part.added)
+        return student
 
     def _teacher(self, network: nn.Module) -> nn.Module:
         given = [part.teacher for part in self.parts if isinstance(part, Taught) and part.teacher is not None]
@@ -235,21 +297,21 @@ class Method(Part):
         return student.to(dtype)
 
     def _start(self, source: Anatomy, batches: list[Tensor], report: Callable[[float], None]) -> nn.Module:
-        keeper = self.maker(Choice.SKIPS)
+        keeper, budget = self.maker(Choice.SKIPS), self.first_budget
         if not source.nodes and source.original is None:
             if (self.maker(Choice.KERNELS) is None and self.names != ["cut"]) or (keeper and keeper.is_scheduled()):
                 raise no_skips(type(source.model).__name__)
-            if self.budget < 1:
+            if budget < 1:
                 raise InputError("A network without skips keeps its layers. Give a budget of at least 1.")
             return chain_student(source)
         if keeper is not None:
             return keeper.start(source)
         if batches:
-            plan, student = warm_start(source, self.budget, self.chip, batches, report)
+            plan, student = warm_start(source, budget, self.chip, batches, report)
             self.plan = as_stored(plan)
             return student
-        if self.budget < 1 and not self.plan:
-            self.plan = as_stored(even_plan(source, self.budget, self.chip))
+        if budget < 1 and not self.plan:
+            self.plan = as_stored(even_plan(source, budget, self.chip))
         return blank_student(source, from_stored(self.plan, source)) if self.plan else cut_student(source, self._padded)
 
     def _dresser(self) -> Part:
@@ -269,7 +331,7 @@ class Taught(Method):
             raise InputError(f"The teacher of {self.name} is {type(self.teacher).__name__}. Give a torch.nn.Module.")
 
 
-def why_not_plain(network: nn.Module) -> str | None:
+def _skips_left(network: nn.Module) -> str | None:
     fades = [block.fade for block in network.modules() if isinstance(block, FadingBlock)]
     if left := [fade for fade in fades if not fade.done]:
         return (

@@ -11,14 +11,19 @@ from skipless.methods.cut import Cut
 from skipless.methods.dirac import Dirac
 from skipless.methods.kd import KD
 from skipless.methods.lit import LIT
+from skipless.methods.masking import DSD, MagnitudePruning
 from skipless.methods.phase_out import PhaseOut
 from skipless.methods.repvgg import MergedRepVGG, QARepVGG, RepVGG
 from skipless.methods.residual_distillation import ResidualDistillation
+from skipless.methods.resizing import L1Pruning, MorphNet, NetworkSlimming, NeuralRejuvenation, RandomOut
 from skipless.methods.tailor import Tailor
 
 METHODS: dict[str, type[Method]] = {
     kind.name: kind
-    for kind in (ResidualDistillation, PhaseOut, Dirac, RepVGG, QARepVGG, MergedRepVGG, KD, LIT, Tailor, Cut)
+    for kind in (
+        *(ResidualDistillation, PhaseOut, Dirac, RepVGG, QARepVGG, MergedRepVGG, KD, LIT, Tailor, Cut),
+        *(NeuralRejuvenation, NetworkSlimming, MorphNet, L1Pruning, RandomOut, MagnitudePruning, DSD),
+    )
 }
 
 Spec = tuple[str, dict[str, Any]]  # A method's name and options.
@@ -38,6 +43,8 @@ def combine(*methods: Method) -> Method:
             raise InputError(
                 f"{one.name} and {other.name} cannot be combined: each decides {' and '.join(shared)}. Keep one."
             )
+    for one, other in itertools.permutations(parts, 2):
+        one.check_beside(other)
     _agreed("teacher", None, [part for part in parts if isinstance(part, Taught)])
     whole = _Combined(budget=_agreed("budget", 1.0, parts), init=_agreed("init", "auto", parts))
     whole.parts = parts

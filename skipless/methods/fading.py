@@ -17,6 +17,7 @@ from skipless.nn.fading import Fade, FadingBlock
 @dataclass(eq=False, kw_only=True)
 class Fading(Method):
     makes = frozenset({Choice.SKIPS})
+    needs_end = True
 
     def faded(self, source: Anatomy, fade_for: Callable[[int], Fade]) -> nn.Module:
         """The network as it is, each block with the Fade for its number of channels."""

@@ -30,8 +30,7 @@ class LIT(KD):
             for name, value in teacher.model.state_dict().items():
                 if not name.startswith(blocks) and name in own and own[name].shape == value.shape:
                     own[name].copy_(value)
-        example = next(teacher.model.parameters()).new_zeros(next(computed(teacher.graph)).meta["shape"])
-        graph = trace(setting.student, example, leaves=(Foldable,))
+        graph = trace(setting.student, teacher.example(), leaves=(Foldable,))
         nodes = {node.target: _after_in_place(node) for node in computed(graph) if node.op == "call_module"}
         self.ends = list(places)
         self.stages = [section(graph, [nodes[start]], nodes[end]) for start, end in pairwise(places.values())]

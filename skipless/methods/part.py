@@ -1,16 +1,20 @@
 """What one method can contribute to a run. `Method` calls these hooks on each of its parts."""
 
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Annotated, Any, ClassVar, Literal, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy
 from skipless.methods.dressing import normalised
 from skipless.methods.teaching import Places, Seen
+from skipless.narrowing.allocation import Chip
 from skipless.nn.blocks import Unit
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -35,6 +39,8 @@ class Setting:
     teacher: Anatomy
     warm: bool
     written: dict[str, tuple[int, ...]]  # The teacher's channels that a block gives out, if not all.
+    budget: float
+    chip: Chip
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,6 +50,9 @@ class Part:
     name: ClassVar[str]
     makes: ClassVar[frozenset[Choice]] = frozenset()
     starts_from_teacher: ClassVar[bool] = False  # Even if the network has trained weights of its own.
+    removes_skips: ClassVar[bool] = True
+    resizes: ClassVar[bool] = False  # It meets the budget itself, from a student of at least the teacher's size.
+    needs_end: ClassVar[bool] = False  # It has nothing to deliver unless it knows how long the run is.
 
     budget: Positive = 1.0
     init: Init = "auto"
@@ -64,6 +73,9 @@ class Part:
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "teacher"}
 
+    def check_beside(self, other: "Part") -> None:
+        """Raise if the two cannot work together, for a reason other than a shared Choice."""
+
     def start(self, source: Anatomy) -> nn.Module:
         """For Choice.SKIPS: the student, with the weights of `source`."""
         raise NotImplementedError
@@ -76,13 +88,24 @@ class Part:
         """Get ready to train this student, and name the blocks whose outputs `lesson` needs."""
         return {}
 
+    def settle_in(self, setting: Setting, watched: Collection[str]) -> None:
+        """After all have attached. `watched` are the student's blocks whose outputs some lesson needs."""
+
+    def watch(self) -> AbstractContextManager[Any]:
+        """Around the student's forward passes."""
+        return nullcontext()
+
     def advance(self) -> None:
         """Called before each optimiser step, with `progress` set."""
+
+    def after_step(self, optimisers: Sequence[Optimizer]) -> bool:
+        """Called after each optimiser step, with `progress` set. True means that it has replaced parameters."""
+        return False
 
     def finish(self) -> None:
         """The run has had its whole length."""
 
-    def penalty(self) -> Terms:
+    def own_terms(self) -> Terms:
         """Losses that need no data."""
         return {}
 
@@ -96,6 +119,21 @@ class Part:
 
     def figures(self) -> dict[str, Tensor]:
         return {}
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint must hold beside the weights, in plain values."""
+        return {}
+
+    def take_state(self, state: dict[str, Any]) -> None:
+        """Go back to that, before the weights are loaded."""
+
+    def unfinished(self) -> str | None:
+        """Why the student cannot be delivered yet."""
+        return None
+
+    def forks(self) -> bool:
+        """Whether it has put forks into the student."""
+        return False
 
     def is_scheduled(self) -> bool:
         """Whether it needs to know how much of the run is done."""

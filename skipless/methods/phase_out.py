@@ -60,7 +60,7 @@ class PhaseOut(Fading):
                 fade.learned.copy_(fade.alpha)
                 fade.multiplier.add_(fade.learned - 1, alpha=self.rate)
 
-    def penalty(self) -> Terms:
+    def own_terms(self) -> Terms:
         if not self.multiplier:
             return {}
         gaps = torch.cat([fade.alpha for fade in self.fades]) - 1

@@ -78,7 +78,7 @@ def best_plan(anatomy: Anatomy, budget: float, chip: Chip, errors: Errors) -> Pl
     """A price on MACs and parameters makes the blocks' choices independent; the least price that fits is searched."""
     rest, teacher = graph_cost(anatomy.graph), anatomy.cost
     room = np.array([budget * teacher.macs - rest.macs, budget * teacher.parameters - rest.parameters])
-    starting = _options(anatomy, chip, errors, _peak(anatomy, budget, chip), np.maximum(room, 1))
+    starting = _options(anatomy, chip, errors, peak_allowed(anatomy, budget, chip), np.maximum(room, 1))
 
     def spent(picks: list[tuple[_Options, int]]) -> np.ndarray:
         plan = _joined(anatomy, picks)
@@ -114,7 +114,7 @@ def widths_for(anatomy: Anatomy, paths: tuple[str, ...], split: bool, chip: Chip
         return
     own = sum(anatomy.block(path).convs[levels[-1]].out_channels for path in paths)
     most = min(own, inputs) if split else max(own, inputs) + inputs if whole_levels(lead) else own + inputs
-    step = math.lcm(_step(own, chip), unit)
+    step = math.lcm(step_for(own, chip), unit)
     width = step if step <= most else unit
     while width <= max(most, unit):
         yield width * (1 + split)
@@ -122,7 +122,7 @@ def widths_for(anatomy: Anatomy, paths: tuple[str, ...], split: bool, chip: Chip
         width += coarse - width % coarse
 
 
-def _step(channels: int, chip: Chip) -> int:
+def step_for(channels: int, chip: Chip) -> int:
     return math.lcm(chip.channel_step, chip.width_step if channels >= 2 * chip.width_step else 1)
 
 
@@ -160,7 +160,7 @@ def can_delete(anatomy: Anatomy, path: str) -> bool:
     return not block.shortcut.mixes and block.sizes[0] == block.sizes[-1]
 
 
-def _peak(anatomy: Anatomy, budget: float, chip: Chip) -> float:
+def peak_allowed(anatomy: Anatomy, budget: float, chip: Chip) -> float:
     """The most values that a layer may hold."""
     cap = math.inf if chip.sram_kib is None else 1024 * chip.sram_kib
     name, most = max(live_values(anatomy.graph), key=lambda layer: layer[1] * (layer[0] not in anatomy.nodes))
@@ -184,7 +184,7 @@ def _options(anatomy: Anatomy, chip: Chip, errors: Errors, peak: float, room: np
             if chip.sram_kib is not None and live > 1024 * chip.sram_kib:
                 raise _over_sram(paths[0], live, chip)
             lead, wanted = anatomy.block(paths[0]), math.ceil(STREAM * max(group.widths, default=1))
-            step = math.lcm(_step(wanted, chip), _vector_step(wanted))
+            step = math.lcm(step_for(wanted, chip), _vector_step(wanted))
             stream = step * math.ceil(wanted / step)
             if paths[0] in narrowable.values() and stream < lead.convs[0].in_channels:
                 group = replace(group, reads=stream)

@@ -140,7 +140,7 @@ class PlainBlock(nn.Sequential, Foldable):
 def _folded_unit(layer: nn.Module | None, norm: nn.Module | None) -> Unit:
     conv = layer.folded() if isinstance(layer, Foldable) else layer
     if not isinstance(conv, nn.Conv2d):
-        return None, copy.deepcopy(norm)
+        return copy.deepcopy(conv), copy.deepcopy(norm)
     if isinstance(norm, Norm):
         return folded(conv, *affine_of(norm)), None
     return conv_with(conv.weight, bias_of(conv), conv, conv.groups), None

@@ -12,7 +12,7 @@ def advice(report: Report) -> str:
     if teacher is None:
         if result["skips"]:
             return f"This network has {result['skips']} skips. skipless report on its ONNX file shows what they cost."
-        return "This network is plain." if result["plain"] else "This network has no additive skips, but it forks."
+        return "This network is plain." if result["plain"] else "This network has no skips, but it forks."
     memory, time, figures = _costs(report)
     if not teacher["skips"] or result["skips"] >= teacher["skips"]:
         return f"Against the baseline, this network takes {figures}."

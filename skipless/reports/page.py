@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from skipless.files import write_bytes, write_json
 from skipless.reports import charts
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report
-from skipless.reports.tables import cost_table, npu_table
+from skipless.reports.tables import cost_table, npu_table, utilisation_table
 
 
 def page(report: Report) -> bytes:
@@ -26,6 +26,11 @@ def page(report: Report) -> bytes:
             report=report,
             costs=cost_table(report),
             npu=npu_table(report) if "npu" in report else None,
+            utilisation={
+                title: utilisation_table(layers)
+                for name, title in report["titles"].items()
+                if (layers := report[name].get("utilisation"))
+            },
             charts={draw.__name__: charts.svg(draw, report) for draw, shown in wanted.items() if shown},
         )
         .encode(errors="replace")

@@ -46,6 +46,21 @@ def cost_table(report: Report) -> Table:
     return rows
 
 
+def utilisation_table(layers: list[dict[str, Any]]) -> Table:
+    whole = {"layer": "All", **{name: sum(layer[name] for layer in layers) for name in ("channels", "live")}}
+    rows = [
+        [
+            each["layer"],
+            f"{each['channels']:,}",
+            f"{each['live']:,}",
+            f"{each['live'] / each['channels']:.0%}",
+            "measured",
+        ]
+        for each in (*layers, whole)
+    ]
+    return [["Layer", "Channels", "Live", "Utilisation", ""], *rows]
+
+
 def npu_forms(report: Report) -> dict[str, Report]:
     """Each compiled form of each network, by its title."""
     return {

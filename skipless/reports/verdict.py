@@ -95,7 +95,8 @@ def _distill_lines(report: Report) -> list[str]:
 
 
 def _train_misses(report: Report) -> list[str]:
-    return _not_plain(report) if report["training"].get("methods") else []
+    training = report["training"]
+    return _not_plain(report) if training.get("methods") and not training.get("keeps_skips") else []
 
 
 def _train_lines(report: Report) -> list[str]:

@@ -63,6 +63,8 @@ def compare_methods(options: CompareOptions) -> dict[str, Any]:
                 )
                 if trial.result is None:
                     trial.run(contest.network(row, seed, teacher), teacher)
+                if recipe.plain_budget is not None:
+                    trial.remove_skips(recipe.plain_budget)
                 if options.int8 and seed == row.seeds[0]:
                     trial.quantise()
                 assert trial.result is not None
@@ -156,7 +158,10 @@ def _with_options(file: RecipeFile, options: CompareOptions) -> Recipe:
     if options.small:
         if recipe.small is None:
             raise InputError(f"{file.path} has no small version. Add a field small, or drop --small.")
-        recipe = recipe.scaled(recipe.small)
+        try:
+            recipe = recipe.scaled(recipe.small)
+        except InputError as error:
+            raise file.mistake(("small", "narrower"), error) from None
     if (allowance := options.allowance) is not None:
         if not allowance.amount:
             raise InputError(f"{allowance} leaves nothing to compare. Give more than 0.")

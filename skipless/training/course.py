@@ -51,6 +51,7 @@ class Course:
         method, clock, trained = self.method, self.clock, self.trained
         if method is not None:
             method.epochs = clock.end.amount - clock.start.epochs if clock.end.unit == "epochs" else None
+            method.take_states((live or {}).get("parts", {}))
         self.optimiser = self._optimiser(live)
         if live:
             trained.load_state_dict(live["weights"])
@@ -64,7 +65,8 @@ class Course:
         return finite
 
     def live(self) -> dict[str, Any]:
-        return {"weights": self.trained.state_dict(), "optimiser": self.optimiser.state_dict(), "lr": self.regime.lr}
+        tensors = {"weights": self.trained.state_dict(), "optimiser": self.optimiser.state_dict()}
+        return tensors | {"lr": self.regime.lr, "parts": {} if self.method is None else self.method.states()}
 
     def _optimiser(self, live: dict[str, Any] | None) -> torch.optim.Optimizer:
         if self.regime.name != "muon":

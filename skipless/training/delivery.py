@@ -23,6 +23,7 @@ from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report, file_facts,
 from skipless.reports.page import page
 from skipless.reports.verdict import conclude
 from skipless.training.console import say
+from skipless.training.hardware import utilisation_on
 from skipless.training.options import DistillOptions, RunOptions
 from skipless.zoo.models import Classifier
 
@@ -87,6 +88,11 @@ def data_facts(source: Source, splits: Splits) -> dict[str, Any]:
         "quoted_on": "held-out training images" if splits.quote_is_training else "validation images",
         "unreadable": splits.unreadable,
     }
+
+
+def add_utilisation(report: Report, networks: dict[str, nn.Module], splits: Splits) -> None:
+    for name, network in networks.items():
+        report[name]["utilisation"] = utilisation_on(network, splits.fit)
 
 
 def same_size_network(anatomy: Anatomy) -> nn.Module | None:

@@ -23,6 +23,7 @@ from skipless.training.clock import Stopwatch
 from skipless.training.console import console
 from skipless.training.delivery import (
     TEACHER_FILE,
+    add_utilisation,
     data_facts,
     run_report,
     same_size_command,
@@ -130,6 +131,7 @@ def _deliver(
         logits, labels = outputs_of(runners, job.splits.quote)
         add_comparison(report, compare(logits[0], logits[1], labels))
         report["data"] = data_facts(job.source, job.splits)
+        add_utilisation(report, {"teacher": job.teacher.model, "result": result.model}, job.splits)
     if exact:
         report["result"] |= {"why_exact": why_exact, "error_against_teacher": relative_error(logits[1], logits[0])}
     shipped = options.shipping.ship(report, {name: files[name].content for name in ("teacher", "result")}, job.splits)

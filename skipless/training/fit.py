@@ -5,7 +5,7 @@ import signal
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ class Steps(pl.LightningModule):
 
     def training_step(self, batch: Batch, _: int = 0) -> Tensor:
         x, labels = batch
-        with safe_gradients(self.network):
+        with safe_gradients(self.network) if self.method is None else nullcontext():  # A method brings its own.
             logits = self.network(x)
         return F.cross_entropy(logits, labels) if self.labelled and labels is not None else logits.new_zeros(())
 
@@ -70,13 +70,15 @@ class _Pace(pl.Callback):
     look: Callable[[], None]
     show: Callable[..., None]
     patches: ExitStack
+    driver: Driver | None = None
+    owed: float = 0.0  # The method's time after the last step, which the next one is charged.
     diverged: bool = False
     signalled: bool = False
 
     def on_fit_start(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
         if (method := self.steps.method) is not None:
-            driver = Driver(method, self.steps.network, lambda: self.clock.progress)
-            self.patches.enter_context(driver.driving(trainer, self.steps))
+            self.driver = Driver(method, self.steps.network, lambda: self.clock.progress)
+            self.patches.enter_context(self.driver.driving(trainer, self.steps))
 
     def on_train_start(self, *_: Any) -> None:
         self.ticked = self.looked = self.logged = self.saved = time.perf_counter()
@@ -99,8 +101,14 @@ class _Pace(pl.Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, task: pl.LightningModule, outputs: Any, *_: Any) -> None:
         now = time.perf_counter()
         # Ranks that went by their own clocks would take different steps, and stop at different ones.
-        seconds, waited, diverged, stop = ranks.largest(now - self.ticked, self.waited, self.diverged, self.signalled)
+        seconds, waited, diverged, stop = ranks.largest(
+            now - self.ticked + self.owed, self.waited, self.diverged, self.signalled
+        )
         self.clock.tick(seconds, self.feed.epochs_per_step, waited)
+        if self.driver is not None:
+            began = time.perf_counter()
+            self.driver.after_batch(trainer)
+            self.owed = time.perf_counter() - began
         if stop:
             raise KeyboardInterrupt
         done = self.clock.progress >= 1

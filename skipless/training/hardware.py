@@ -1,12 +1,14 @@
 """Where and in which type networks run."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from skipless import ranks
 from skipless.data.images import Images
+from skipless.graph.utilisation import utilisation
 from skipless.nn.modes import evaluating
 
 
@@ -23,6 +25,12 @@ def logits_of(network: nn.Module, images: Images) -> tuple[Tensor, Tensor | None
     with evaluating(placed(network)):
         (logits,), labels = outputs_of([lambda x: network(x.to(best_device())).cpu()], images)
     return ranks.first((logits, labels))
+
+
+def utilisation_on(network: nn.Module, images: Images) -> list[dict[str, Any]]:
+    """A few images have pixels enough to show which channels vary."""
+    fields, few = images.preprocessing, images.part(slice(32 if images.small else 8))
+    return utilisation(network, fields.example(), [fields.normalise(pixels) for pixels, _ in few.batches()])
 
 
 def outputs_of(functions: Iterable[Callable[[Tensor], Tensor]], images: Images) -> tuple[list[Tensor], Tensor | None]:

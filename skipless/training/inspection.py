@@ -15,9 +15,10 @@ from skipless.graph.exact import exact_block
 from skipless.graph.skips import skips_in
 from skipless.graph.threading import CannotCarry
 from skipless.graph.trace import trace
+from skipless.graph.utilisation import utilisation
 from skipless.nn.blocks import ResidualBlock
 from skipless.nn.joints import passage
-from skipless.training.hardware import best_device, placed
+from skipless.training.hardware import best_device, placed, utilisation_on
 from skipless.training.lesions import lesion_study
 from skipless.training.subject import matched_classes
 from skipless.zoo.models import ModelOptions, open_model, open_teacher
@@ -45,6 +46,7 @@ def inspect_model(options: ModelOptions, data: str | None, only_these_classes: b
     ]
     facts = {"format_version": FORMAT_VERSION, "model": options.name, "input": example.shape[1:], "skips": skips}
     facts |= {"macs": cost.macs, "parameters": cost.parameters, "peak_activation_bytes": cost.peak_activations}
+    facts["utilisation"] = utilisation(classifier.model, example)
     try:
         plan = removal_plan(dissect(classifier.model, example), example)
     except InputError as error:
@@ -100,4 +102,5 @@ def _lesions(options: ModelOptions, source: Source, only_these_classes: bool) ->
     anatomy = dissect(placed(teacher.model), teacher.preprocessing.example().to(best_device()))
     placed(anatomy.model)
     kind = "validation" if source.validation else "training"
-    return {"lesions": lesion_study(anatomy, images) | {"scored_on": f"{kind} images"}, "notes": notes}
+    lesions = lesion_study(anatomy, images) | {"scored_on": f"{kind} images"}
+    return {"lesions": lesions, "utilisation": utilisation_on(teacher.model, images), "notes": notes}

@@ -15,7 +15,7 @@ from skipless.errors import InputError
 from skipless.graph.anatomy import Anatomy, dissect
 from skipless.graph.trace import trace
 from skipless.methods.base import Method
-from skipless.methods.combining import from_specs
+from skipless.methods.combining import combine, from_specs
 from skipless.methods.part import Choice
 from skipless.methods.starts import cut_student
 from skipless.narrowing.allocation import even_plan
@@ -69,6 +69,8 @@ class Job:
 
 def checked_job(options: DistillOptions) -> Job:
     method = from_specs(options.specs, init=options.init, budget=options.budget or 1.0)
+    if method.keeps_skips:  # It says how to reclaim capacity, and not how to become plain.
+        return checked_job(replace(options, methods=(*options.methods, "residual-distillation")))
     check_out(options)
     source = None if options.data is None else find_data(options.data)
     teacher = open_teacher(options.model, source)
@@ -92,6 +94,8 @@ def checked_job(options: DistillOptions) -> Job:
         return job
     if narrows and ((options.budget or 1) < 1 or not job.keeps_layers):
         even_plan(job.outline(), options.budget or job.top.rungs(())[0], options.chip)
+    if narrows and any(part.resizes for part in method.parts):
+        combine(method).build(job.anatomy, job.anatomy, None)
     # Telling whether a student is within a point takes more images than ranking two sets of weights.
     share, most = (0.2, 5000) if options.budget is None and not job.keeps_layers else (0.1, 2000)
     job.splits = split(

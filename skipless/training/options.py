@@ -24,6 +24,7 @@ class RunOptions:
     methods: tuple[str, ...] = ()
     shipping: Shipping = field(default_factory=Shipping)
     cluster: Cluster = field(default_factory=Cluster)
+    budget: float | None = None
 
     @property
     def specs(self) -> list[Spec]:
@@ -32,7 +33,6 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class DistillOptions(RunOptions):
-    budget: float | None = None
     max_drop: float = 1.0
     init: str = "teacher"
     finetune: bool = False

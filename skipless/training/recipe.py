@@ -1,5 +1,6 @@
 """A comparison's recipe: its fields, and reading it with the line of any mistake."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,6 +13,7 @@ from skipless.methods.part import Positive
 from skipless.settings import Section, SettingsFile
 from skipless.training.clock import seconds_in
 from skipless.training.regimes import Regime
+from skipless.zoo.families import name_of, narrowed
 
 FORMAT_VERSION = 1
 LENGTHS = ("epochs", "steps", "time")
@@ -35,6 +37,16 @@ def _spec(value: Any) -> Spec:
     return name, options
 
 
+def _model(value: Any) -> Any:
+    """A name, or a family of the zoo with its parts: `{family: resnet, depth: 56}`."""
+    if not isinstance(value, dict):
+        return value
+    if not isinstance(value.get("family"), str) or any(isinstance(part, list | dict) for part in value.values()):
+        raise ValueError("Write a model as its name, or as {family: resnet, part: value}")
+    return name_of(value["family"], {part: given for part, given in value.items() if part != "family"})
+
+
+Model = Annotated[str, BeforeValidator(_model)]
 Count = Annotated[int, Field(ge=1)]
 Seeds = Annotated[
     list[Annotated[int, Field(ge=0, le=2**32)]], BeforeValidator(_listed), Field(min_length=1, max_length=100)
@@ -43,7 +55,7 @@ Numbers = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], BeforeVa
 
 
 class Teacher(Section):
-    model: str | None = None  # By default the recipe's.
+    model: Model | None = None  # By default the recipe's.
     weights: str | None = None
     row: str | None = None  # In place of both: the row whose first seed is the teacher.
 
@@ -66,7 +78,7 @@ class _Training(Section):
 
 class Row(_Training):
     name: str = ""
-    model: str = ""
+    model: Model = ""
     methods: Annotated[list[Annotated[Spec, BeforeValidator(_spec)]], BeforeValidator(_listed)] = []
 
 
@@ -90,23 +102,31 @@ class Scale(Section):
         return time
 
 
+class Small(Scale):
+    narrower: Positive | None = None  # The factor on the widths of the zoo's families.
+    seeds: Seeds | None = None
+
+
 class Recipe(Scale, _Training):
     format_version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
-    model: str
+    model: Model
     mean: Numbers = []
     std: Annotated[list[Positive], BeforeValidator(_listed)] = []
     flip: bool = True
     teacher: Teacher | None = None
     rows: Annotated[list[Row], Field(min_length=1, max_length=200)]
-    small: Scale | None = None  # Replaces these fields under --small.
+    plain_budget: Positive | None = None  # Rows that end with skips are also converted to this size.
+    small: Small | None = None  # Replaces these fields under --small.
 
     def scaled(self, scale: Scale) -> "Recipe":
-        changes = {name: getattr(scale, name) for name in scale.model_fields_set}
-        if self.batch_size and scale.batch_size:  # Goyal et al.'s rule: the step size follows the batch size.
-            factor = scale.batch_size / self.batch_size
-            changes["rows"] = [
-                row.model_copy(update={"optimiser": _scaled(row.optimiser, factor)}) for row in self.rows
-            ]
+        changes = {name: getattr(scale, name) for name in scale.model_fields_set & Scale.model_fields.keys()}
+        changes["rows"] = rows = [row.model_copy() for row in self.rows]
+        for row in rows:
+            if self.batch_size and scale.batch_size:  # Goyal et al.'s rule: the step size follows the batch size.
+                row.optimiser = _scaled(row.optimiser, scale.batch_size / self.batch_size)
+            if isinstance(scale, Small):
+                row.seeds = list(dict.fromkeys(scale.seeds or row.seeds))
+                row.model = narrowed(row.model, scale.narrower) if scale.narrower else row.model
         return self.model_copy(update=(dict.fromkeys(LENGTHS) if changes.keys() & LENGTHS else {}) | changes)
 
 
@@ -127,7 +147,7 @@ class RecipeFile(SettingsFile):
         """A path in the recipe is relative to its folder if it is there, else to the working folder."""
         file, colon, factory = name.partition(".py:")
         path = self.path.parent / Path(file + colon[:3]).expanduser()
-        return f"{path}{colon[3:]}{factory}" if path.exists() else name
+        return f"{path}{colon[3:]}{factory}" if os.path.exists(path) else name  # noqa: PTH110 (It may be long.)
 
     def _complete_rows(self) -> None:
         recipe = self.recipe

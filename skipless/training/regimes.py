@@ -64,7 +64,7 @@ def default_regime(method: Method | None, small: bool, batch: int) -> Regime:
     batch *= ranks.count()
     if method is not None and method.init == "dirac":
         return published(small, batch)
-    if method is None:
+    if method is None or (method.keeps_skips and not method.warm):
         return Regime("sgd", 0.1 * batch / 128, 5e-4 if small else 1e-4)
     if not method.warm or method.maker(Choice.SKIPS):
         return Regime("adamw", 5e-3 if small else 5e-4, 0.05)

@@ -19,11 +19,7 @@ Standings = dict[str, Any]
 
 def summarised(row: Row, trials: list[dict[str, Any]]) -> dict[str, Any]:
     summary = {"name": row.name, "methods": dict(row.methods), "init": row.init}
-    scores = {figure: [trial[figure] for trial in trials] for figure in ("accuracy", "held_out")}
-    spreads = {
-        figure: {"mean": statistics.mean(values), "deviation": statistics.stdev(values) if len(values) > 1 else None}
-        for figure, values in scores.items()
-    }
+    spreads = {figure: _over_seeds([trial[figure] for trial in trials]) for figure in ("accuracy", "held_out")}
     seconds, steps = (sum(trial[figure] for trial in trials) for figure in ("seconds", "steps"))
     return summary | spreads | {"step_ms": 1000 * seconds / max(1, steps), "trials": trials}
 
@@ -57,19 +53,45 @@ def _table(standings: Standings) -> list[list[str]]:
                 f"{row['step_ms'] / first['step_ms']:.2f}×",
             ]
         )
-    firsts = [row["trials"][0] for row in standings["rows"]]
-    changes = [f"{each['int8_accuracy'] - each['accuracy']:+.2f}" if "int8_accuracy" in each else "" for each in firsts]
-    return [[*line, change] for line, change in zip(table, ["INT8", *changes], strict=True)] if any(changes) else table
+    columns = {"Plain": _plain_accuracy, "Memory saved": _memory_saved, "INT8": _int8_change}
+    for title, cell in columns.items():
+        if any(cells := [cell(row["trials"]) for row in standings["rows"]]):
+            table = [[*line, text] for line, text in zip(table, [title, *cells], strict=True)]
+    return table
+
+
+def _plain_accuracy(trials: list[dict[str, Any]]) -> str:
+    scores = [trial["plain"]["accuracy"] for trial in trials if "plain" in trial]
+    return _spread(_over_seeds(scores)) if scores else ""
+
+
+def _memory_saved(trials: list[dict[str, Any]]) -> str:
+    saved = [trial["plain"]["memory_saved"] for trial in trials if "plain" in trial]
+    return f"{min(saved):.0f}%" if saved else ""
+
+
+def _int8_change(trials: list[dict[str, Any]]) -> str:
+    return f"{trials[0]['int8_accuracy'] - trials[0]['accuracy']:+.2f}" if "int8_accuracy" in trials[0] else ""
+
+
+def _over_seeds(values: list[float]) -> dict[str, float | None]:
+    return {"mean": statistics.mean(values), "deviation": statistics.stdev(values) if len(values) > 1 else None}
 
 
 def _note(standings: Standings) -> str:
     data, teacher = standings["data"], standings["teacher_accuracy"]
+    budgets = [trial["plain"]["budget"] for row in standings["rows"] for trial in row["trials"] if "plain" in trial]
+    plain = "".join(
+        f" Plain is the accuracy after converting at a budget of {budget:g} with no training, and the memory is the "
+        "peak of the activations (analytic)."
+        for budget in budgets[:1]
+    )
     return (
         f"Equal {standings['equal']} at batch size {standings['batch_size']}. Percent, as mean ± standard deviation "
         f"over seeds: on {data['chosen_on']:,} held-out training images, which are the ones to choose by, and on "
         f"{data['quoted']:,} {data['quoted_on']}{'' if teacher is None else f', where the teacher has {teacher:.2f}'}. "
         f"MACs are relative to each row's start, and a step's time to the first row's "
-        f"({standings['rows'][0]['step_ms']:.1f} ms)."
+        f"({standings['rows'][0]['step_ms']:.1f} ms).{plain}"
     )
 
 

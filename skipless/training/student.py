@@ -16,8 +16,9 @@ from skipless.data.images import Images
 from skipless.graph.anatomy import Anatomy
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
-from skipless.methods.base import Method, why_not_plain
+from skipless.methods.base import Method
 from skipless.methods.combining import Spec, from_specs
+from skipless.methods.part import Choice
 from skipless.narrowing.allocation import Chip
 from skipless.nn.folding import folded_copy
 from skipless.scores import Comparison, compare, divergence
@@ -80,10 +81,10 @@ class Student:
         end = replace(allowance, amount=start.of(allowance) + share * left)
         if "live" in self.state or left > 0.01 * allowance.amount:
             self._train(start, end)
-        if self.score is None:  # Its skips never went, as it had no steps or they diverged.
+        if self.score is None:  # Its skips or channels never went, as it had no steps or they diverged.
             method, trained = self._rebuilt()
             method.end()
-            self._offer(trained, "with its skips cut")
+            self._offer(method, trained, "with its skips cut" if method.maker(Choice.SKIPS) else "pruned at once")
         self.state.pop("live", None)
         self._save(finished=asdict(allowance))
 
@@ -93,10 +94,10 @@ class Student:
             network = method.build(self.lesson.anatomy, self.lesson.anatomy, self.lesson.feed.calibration(), show)
         self.state["start_seconds"] = time.perf_counter() - began
         self.state["layout"], trained = method.layout(), placed(with_extras(network, method))
-        if why_not_plain(network):
+        if method.why_unfinished(network):
             self.state["best"] = {"weights": copy.deepcopy(trained.state_dict()), "divergence": math.inf}
         else:
-            self._offer(trained, "untrained")
+            self._offer(method, trained, "untrained")
         self._save()
 
     def _train(self, start: Spent, end: Allowance) -> None:
@@ -116,15 +117,15 @@ class Student:
             say(f"{self.title}: the loss stopped being finite, so the earlier weights stay.")
             return
         before = self.state["best"]["weights"]
-        self._offer(trained, f"after {clock.spent.epochs:.1f} epochs at step size {course.regime.lr:.1e}")
+        self._offer(method, trained, f"after {clock.spent.epochs:.1f} epochs at step size {course.regime.lr:.1e}")
         if method.bare:
             # Over a few hundred steps, noise can outweigh what was learnt; half the way has a quarter of its harm.
             with torch.no_grad():
                 for name, parameter in trained.named_parameters():
                     parameter.lerp_(before[name].to(parameter), 0.5)
-            self._offer(trained, "averaged with its start")
+            self._offer(method, trained, "averaged with its start")
 
-    def _offer(self, trained: Any, when: str) -> None:
+    def _offer(self, method: Method, trained: Any, when: str) -> None:
         """Keep these weights if their held-out loss is the least so far: KD, or cross-entropy if nothing teaches."""
         logits, labels = logits_of(trained.network, self.lesson.choose)
         score = compare(self.lesson.answers, logits, labels)
@@ -143,11 +144,12 @@ class Student:
                 "agreement": score.agreement,
             }
         )
-        if labels is not None and not self._method().taught:
+        if labels is not None and not method.taught:
             distance = F.cross_entropy(logits, labels).nan_to_num(1e9).item()
         if "best" not in self.state or distance < self.state["best"]["divergence"]:
             weights = copy.deepcopy(trained.state_dict())
             self.state["best"] = {"weights": weights, "score": asdict(score), "divergence": distance}
+            self.state["best"]["parts"] = method.states()
 
     def _method(self) -> Method:
         method = from_specs(self.lesson.methods, init=self.lesson.init, budget=self.budget)
@@ -159,6 +161,7 @@ class Student:
         method = self._method()
         method.recall(self.state.get("layout") or first_layout(self.lesson.init, self.state.get("plan", [])))
         trained = placed(with_extras(method.build(self.lesson.anatomy, self.lesson.anatomy, None), method))
+        method.take_states(self.state["best"].get("parts", {}))
         trained.load_state_dict(self.state["best"]["weights"])
         return method, trained
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from skipless.checkpoint.progress import read_progress, write_progress
+from skipless.conversion import chip_for
 from skipless.data.classes import ClassMap
 from skipless.data.images import split
 from skipless.data.sources import find_data
@@ -22,7 +23,7 @@ from skipless.training import regimes
 from skipless.training.clock import Clock, Spent, Stopwatch
 from skipless.training.console import console
 from skipless.training.course import Course
-from skipless.training.delivery import data_facts, run_report, write_run
+from skipless.training.delivery import add_utilisation, data_facts, run_report, write_run
 from skipless.training.feed import Feed
 from skipless.training.finetune import fit_head
 from skipless.training.hardware import best_device, outputs_of, placed
@@ -57,6 +58,7 @@ def train(options: RunOptions) -> dict[str, Any]:
         "command": "train",
         "--model": options.model.name,
         "--method": sorted(options.methods),
+        "--budget": options.budget,
         "set of images": source.digest(),
         "preprocessing": classifier.preprocessing.as_dict(),
     }
@@ -75,8 +77,10 @@ def train(options: RunOptions) -> dict[str, Any]:
             assert labels is not None
             report["result"] |= {"name": options.model.name, "accuracy": accuracy(logits, labels)}
             report["result"] |= {"gates": gates_in(classifier.model)}
-            report["data"], report["limits"] = data_facts(source, splits), {"budget": None, "max_drop": 1.0}
+            report["data"], report["limits"] = data_facts(source, splits), {"budget": options.budget, "max_drop": 1.0}
             report["training"] = {"methods": sorted(options.methods), **asdict(course.clock.spent)}
+            report["training"]["keeps_skips"] = method is None or method.has_skips
+            add_utilisation(report, {"result": classifier.model}, splits)
             report["training"]["curves"] = {"Training": course.curve} if course.curve else {}
             shipped = options.shipping.ship(report, {"result": file.content}, splits)
             report["seconds"] = watch.lap("verifying")
@@ -85,9 +89,12 @@ def train(options: RunOptions) -> dict[str, Any]:
 
 
 def _method(options: RunOptions) -> Method | None:
+    if not options.methods and options.budget is not None:
+        raise InputError("--budget needs a method that changes the network. Add one, such as --method morphnet.")
     if not options.methods:
         return None
-    method = from_specs(options.specs)
+    method = from_specs(options.specs, budget=options.budget or 1.0)
+    method.chip = chip_for(options.shipping.target, None)
     if method.taught:
         raise InputError(
             f"--method {' with '.join(options.methods)} needs a teacher, and train has none. Use skipless distill "

@@ -11,10 +11,12 @@ from torch import nn
 
 from skipless.checkpoint.progress import read_progress, write_progress
 from skipless.checkpoint.store import load, to_safetensors
+from skipless.conversion import convert
 from skipless.data.images import Images, Splits
 from skipless.deploy.export import to_onnx
 from skipless.deploy.quantise import best_quantised
 from skipless.deploy.runtime import Session
+from skipless.errors import InputError
 from skipless.files import write_bytes
 from skipless.graph.cost import graph_cost
 from skipless.graph.skips import skips_in
@@ -25,7 +27,7 @@ from skipless.nn.folding import folded_copy
 from skipless.scores import accuracy
 from skipless.training import regimes
 from skipless.training.clock import Allowance, Clock, Spent
-from skipless.training.console import console
+from skipless.training.console import console, say
 from skipless.training.course import Course
 from skipless.training.feed import Feed
 from skipless.training.hardware import best_device, logits_of, outputs_of, placed
@@ -116,6 +118,7 @@ class Trial:
             "accuracy": _score(delivered, self.terms.splits.quote),
             "held_out": curve[-1]["held_out"],
             "diverged": not finite,
+            "parameters": graph_cost(graph).parameters,
             "skips": len(skips_in(graph)),
             "macs_ratio": graph_cost(graph).macs / before.macs,
             **asdict(clock.spent),
@@ -125,6 +128,28 @@ class Trial:
         }
         write_bytes(self.folder / self.model_file, to_safetensors(delivered, example, self.terms.about))
         self.state = {"result": result}
+        write_progress(self.path, self.state)
+
+    def remove_skips(self, budget: float) -> None:
+        """Add what a warm start of this size makes of the result, if that has skips."""
+        result, feed = self.state["result"], self.terms.feed
+        if result["diverged"] or not result["skips"] or result.get("plain", {}).get("budget") == budget:
+            return
+        network = placed(load(self.folder / self.model_file))
+        example = feed.images.preprocessing.example().to(best_device())
+        try:
+            with console.status(f"{self.title}: removing the skips"):
+                plain = convert(network, example, feed.calibration(), budget)
+        except InputError as error:  # The other rows are still worth having.
+            say(f"{self.title} cannot be made plain. {error}")
+            return
+        before, after = (graph_cost(trace(each, example)) for each in (network, plain))
+        result["plain"] = {
+            "budget": budget,
+            "accuracy": _score(plain, self.terms.splits.quote),
+            "macs_ratio": after.macs / before.macs,
+            "memory_saved": 100 * (1 - after.peak_activations / before.peak_activations),
+        }
         write_progress(self.path, self.state)
 
     def quantise(self) -> None:

@@ -16,7 +16,7 @@ from skipless.errors import InputError
 from skipless.graph.trace import check_runs, trace
 from skipless.nn.modes import looks_untrained
 from skipless.zoo.heads import Head, count_outputs, find_head, reset_head
-from skipless.zoo.names import Built, build, is_factory
+from skipless.zoo.names import Built, build, is_factory, is_in_zoo, is_run
 
 USUAL_SIZE = 224
 
@@ -32,7 +32,7 @@ class ModelOptions:
 
     @property
     def short_name(self) -> str:
-        return re.sub(r"[^\w.-]+", "-", Path(self.name.rpartition(":")[2]).name) or "model"
+        return re.sub(r"[^\w.-]+", "-", Path(self.name.rpartition(":")[2]).name)[:80] or "model"
 
 
 @dataclass
@@ -66,7 +66,7 @@ def open_model(options: ModelOptions, source: Source | None, pretrained: bool) -
 
 def has_weights(options: ModelOptions) -> bool:
     """Whether it comes with weights of the user's own."""
-    return options.weights is not None or Path(options.name).is_dir()
+    return options.weights is not None or is_run(options.name)
 
 
 def open_teacher(options: ModelOptions, source: Source | None) -> Classifier:
@@ -74,9 +74,8 @@ def open_teacher(options: ModelOptions, source: Source | None) -> Classifier:
     teacher = open_model(options, source, pretrained=True)
     # A factory that loads its own weights gives the same ones twice.
     doubtful = options.weights is None and is_factory(options.name)
-    if looks_untrained(teacher.model) or (
-        doubtful and _differs(teacher.model, open_model(options, source, True).model)
-    ):
+    untrained = looks_untrained(teacher.model) or (options.weights is None and is_in_zoo(options.name))
+    if untrained or (doubtful and _differs(teacher.model, open_model(options, source, True).model)):
         raise InputError(
             f"{options.name} has random weights, so it has nothing to teach. Give trained ones with --weights FILE, or "
             f"train it first: skipless train --model {options.name} --data DIR"

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,13 +17,12 @@ from torch import nn
 from skipless.checkpoint.store import MODEL_FILE, load_with_about
 from skipless.errors import InputError, gist, some
 from skipless.zoo.chains import DIRACNET, REPVGG, diracnet, repvgg
-from skipless.zoo.cifar import DEPTHS, CifarResNet
+from skipless.zoo.families import FAMILIES, design_of, is_family
+from skipless.zoo.residual import ResNet
 
-# Each name's factory, and the side of its input.
-ZOO: dict[str, tuple[Callable[..., nn.Module], int]] = {
-    **{f"cifar_resnet{depth}": (partial(CifarResNet, depth), 32) for depth in DEPTHS},
-    **{f"repvgg-{variant}": (partial(repvgg, variant), 224) for variant in REPVGG},
-    **{f"diracnet-{depth}": (partial(diracnet, depth), 224) for depth in DIRACNET},
+CHAINS: dict[str, Callable[..., nn.Module]] = {
+    **{f"repvgg-{variant}": partial(repvgg, variant) for variant in REPVGG},
+    **{f"diracnet-{depth}": partial(diracnet, depth) for depth in DIRACNET},
 }
 FORMS = "a timm name, torchvision:NAME, a zoo name such as cifar_resnet20, file.py:factory or an earlier run's folder"
 
@@ -37,12 +37,13 @@ class Built:
 def build(name: str, pretrained: bool, classes: int | None = None) -> Built:
     """The named model, with `classes` outputs if that is given, else with its published weights if `pretrained`."""
     options = {} if classes is None else {"num_classes": classes}
-    if name.lower() in ZOO:
-        factory, side = ZOO[name.lower()]
-        return Built(factory(**options), {"size": (side, side), "crop_fraction": 0.875 if side == 224 else 1.0})
+    if is_in_zoo(name):
+        design = design_of(name) if is_family(name) else None
+        model, side = (ResNet(design, classes), design.side) if design else (CHAINS[name.lower()](**options), 224)
+        return Built(model, {"size": (side, side), "crop_fraction": 0.875 if side == 224 else 1.0})
     if name.startswith("torchvision:"):
         return _torchvision(name.removeprefix("torchvision:"), pretrained, options)
-    if Path(name).is_dir() and (Path(name) / MODEL_FILE).exists():
+    if is_run(name):
         model, about = load_with_about(name)
         return Built(model, about.get("preprocessing", {}), about.get("classes"))
     if is_factory(name):
@@ -50,8 +51,16 @@ def build(name: str, pretrained: bool, classes: int | None = None) -> Built:
     return _timm(name, pretrained, options)
 
 
+def is_run(name: str) -> bool:
+    return os.path.exists(Path(name, MODEL_FILE))  # noqa: PTH110 (Path's own fails on a name that is too long.)
+
+
+def is_in_zoo(name: str) -> bool:
+    return (is_family(name) or name.lower() in CHAINS) and not is_run(name)
+
+
 def is_factory(name: str) -> bool:
-    return ":" in name and not name.startswith(("torchvision:", "hf-hub:", "local-dir:")) and not Path(name).is_dir()
+    return ":" in name and not name.startswith(("torchvision:", "hf-hub:", "local-dir:")) and not is_run(name)
 
 
 def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
@@ -63,7 +72,7 @@ def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
             raise InputError(
                 f"{name} is not a finished run's folder. MODEL is {FORMS}; a weights file goes to --weights."
             )
-        raise _unknown(name, [*known, *ZOO])
+        raise _unknown(name.partition(",")[0], [*known, *FAMILIES, *CHAINS])
     model = _downloading(name, lambda: timm.create_model(name, pretrained=pretrained, **options))
     config = model.pretrained_cfg
     preprocessing = {

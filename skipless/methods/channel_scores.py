@@ -1,0 +1,53 @@
+"""How much each channel of each free layer is worth, on one scale for all layers."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skipless.graph.channels import FreeLayer
+from skipless.graph.utilisation import relative
+from skipless.methods.distances import output_distance
+from skipless.methods.rewiring import Rewiring
+from skipless.nn.modes import evaluating, watching
+from skipless.nn.norms import Norm, affine_of
+
+SCANNED = (0.25, 0.5, 0.75, 1.0)  # The shares of a layer's filters whose loss is tried.
+
+
+def gamma(wiring: Rewiring, layer: FreeLayer) -> Tensor:
+    return relative(wiring.weight(layer.norm))
+
+
+def l1(wiring: Rewiring, layer: FreeLayer) -> Tensor:
+    """With BatchNorm folded in, without which a filter's length says little."""
+    lengths, after = wiring.weight(layer.members[0]).flatten(1).norm(1, dim=1), layer.members[1:2]
+    norms = [norm for norm in map(wiring.module, after) if isinstance(norm, Norm)]
+    return relative(lengths * affine_of(norms[0])[0] if norms else lengths)
+
+
+def gradient(wiring: Rewiring, layer: FreeLayer) -> Tensor:
+    """Of the latest step. Where there was none, or its loss overflowed, the weights decide."""
+    found = wiring.weight(layer.members[0]).grad
+    usable = found is not None and found.isfinite().all() and found.any()
+    return relative(found.flatten(1).norm(dim=1)) if found is not None and usable else l1(wiring, layer)
+
+
+SCORES = {score.__name__: score for score in (gamma, l1, gradient)}
+
+
+def scanned(wiring: Rewiring, scores: list[Tensor], x: Tensor) -> list[Tensor]:
+    """For each channel, how far the output on `x` moves when it and all weaker ones of its layer are silenced."""
+
+    def moved(layer: FreeLayer, silent: Tensor) -> float:
+        with watching([wiring.module(layer.members[-1])], lambda _, __, y: y.index_fill(1, silent, 0)):
+            return output_distance(wiring.network(x.clone()), whole, False).item()
+
+    harms = []
+    with evaluating(wiring.network):
+        whole = wiring.network(x.clone())
+        for layer, own in zip(wiring.layers, scores, strict=True):
+            order = own.argsort()
+            errors = np.maximum.accumulate([moved(layer, order[: round(share * len(own))]) for share in SCANNED])
+            shares = (order.argsort().cpu() + 1) / len(own)
+            harms.append(torch.from_numpy(np.interp(shares, (0, *SCANNED), (0, *errors))) + 1e-6 * shares)
+    return harms

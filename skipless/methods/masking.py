@@ -1,0 +1,83 @@
+"""Magnitude pruning (Han et al., 2015), and dense-sparse-dense training (Han et al., 2017)."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+from torch.optim import Optimizer
+
+from skipless.errors import InputError
+from skipless.methods.part import Setting, Share
+from skipless.methods.reclaiming import Reclaiming
+from skipless.methods.rewiring import Change
+
+
+@dataclass(eq=False, kw_only=True)
+class MagnitudePruning(Reclaiming):
+    """Between two shares of the run, each layer's smallest weights are held at zero."""
+
+    name = "magnitude-pruning"
+
+    sparsity: Share = 0.5
+    begin: Share = 1 / 3
+    until: Share = 1.0
+
+    def check(self) -> None:
+        super().check()
+        if self.sparsity == 1:
+            raise InputError(f"{self.name} would leave no weights at sparsity=1. Give less, such as 0.9.")
+        if self.begin >= self.until:
+            raise InputError(
+                f"{self.name} cannot have begin={self.begin:g} and until={self.until:g}. Give a later until."
+            )
+
+    def settle_in(self, setting: Setting, watched: Collection[str]) -> None:
+        self.find_layers(setting, watched)
+        layers = [layer for layer in setting.student.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+        # The first layer and depthwise ones have few weights, and need them all.
+        self.masked = [layer for layer in layers[1:] if layer.weight.shape[1] > 1 and layer.weight.requires_grad]
+        self.notes, self.zeros = {"phase": "dense"}, list[Tensor]()
+
+    def advance(self) -> None:
+        """The pruned weights are those that are zero, so no mask needs to be stored."""
+        self.zeros = [layer.weight == 0 for layer in self.masked] if self.notes["phase"] == "sparse" else []
+
+    @torch.no_grad()
+    def after_step(self, optimisers: Sequence[Optimizer]) -> bool:
+        for layer, zeros in zip(self.masked, self.zeros, strict=False):
+            layer.weight.masked_fill_(zeros, 0)
+        changed = False
+        if self.notes["phase"] == "dense" and self.progress >= self.begin:
+            for layer in self.masked:
+                weight = layer.weight.contiguous()
+                layer.weight.mul_(prune.L1Unstructured(self.sparsity).compute_mask(weight, torch.ones_like(weight)))
+            self.notes["phase"] = "sparse"
+            while self.until == 1 and self._drop_loose_channels(optimisers):
+                changed = True
+        if self.notes["phase"] == "sparse" and self.progress >= self.until < 1:
+            self.notes["phase"] = "dense again"
+        self.advance()
+        return changed
+
+    def _drop_loose_channels(self, optimisers: Sequence[Optimizer]) -> bool:
+        """Those with no inputs or no outputs left."""
+        wiring, changes = self.wiring, []
+        for layer in wiring.layers:
+            joined = wiring.weight(layer.members[0]).flatten(1).any(1) & (wiring.outgoing(layer) > 0)
+            kept = joined.nonzero()[:, 0] if joined.any() else torch.arange(len(joined))
+            changes.append(Change(kept, len(kept)))
+        if narrower := [change.width for change in changes] != wiring.widths():
+            wiring.resize(changes, optimisers)
+        return narrower
+
+
+@dataclass(eq=False, kw_only=True)
+class DSD(MagnitudePruning):
+    """The pruned weights come back, from zero."""
+
+    name = "dsd"
+
+    sparsity: Share = 0.3
+    until: Share = 2 / 3

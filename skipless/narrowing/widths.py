@@ -1,0 +1,87 @@
+"""Choosing free layers' widths: the weakest channels go until a cost is met, and layers grow until another is."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from skipless.graph.channels import Channels
+from skipless.graph.cost import Cost
+from skipless.narrowing.allocation import Chip, step_for
+
+Measure = Literal["macs", "parameters"]
+CLOSE = 0.99
+NARROWEST = 8  # A layer keeps one in so many of its channels, as all that a plain network knows must pass it.
+# One factor for all layers can use up the MACs before the parameters, or the reverse. These favour large or small maps.
+TILTS = (0.0, *(sign * 0.05 * 2**power for power in range(6) for sign in (1, -1)))
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a network may cost."""
+
+    channels: Channels
+    original: Cost
+    budget: float
+    peak: float
+    measure: Measure
+    chip: Chip
+
+    def share(self, widths: Sequence[int]) -> float:
+        return getattr(self.channels.cost(widths), self.measure) / getattr(self.original, self.measure)
+
+    def budget_for(self, widths: Sequence[int]) -> float:
+        return self._ratio(self.channels.cost(widths))
+
+    def fits(self, widths: Sequence[int]) -> bool:
+        cost = self.channels.cost(widths)
+        return self._ratio(cost) <= self.budget and cost.peak_activations <= self.peak
+
+    def aligned(self, widths: Sequence[int]) -> list[int]:
+        return [width + -width % step_for(width, self.chip) for width in widths]
+
+    def floors(self) -> list[int]:
+        usual = [max(1, layer.width // NARROWEST) for layer in self.channels.layers]
+        return usual if self.fits(self.aligned(usual)) else [1] * len(usual)
+
+    def strongest(self, scores: list[Tensor], enough: Callable[[list[int]], bool]) -> list[int]:
+        """How many channels each layer keeps when the weakest of all go, until `enough` have or no more can."""
+        # Among equals, every layer gives up the same share.
+        spread = [each.cpu().double() + 1e-9 * each.cpu().argsort().argsort() / len(each) for each in scores]
+        owners = torch.arange(len(scores)).repeat_interleave(torch.tensor(list(map(len, scores))))
+        owners, floors = owners[torch.cat(spread).argsort(stable=True)], self.floors()
+
+        def counts(dropped: int) -> list[int]:
+            left = owners[dropped:].bincount(minlength=len(scores)).tolist()
+            return [min(len(each), max(count, floor)) for each, count, floor in zip(scores, left, floors, strict=True)]
+
+        return counts(bisect.bisect_left(range(len(owners)), True, key=lambda dropped: enough(counts(dropped))))
+
+    def widened(self, least: list[int], shape: list[int], most: list[int] | None = None) -> list[int]:
+        """Widths between `least` and `most`, in the proportions of `shape`, that spend the budget."""
+        tried = []
+        for tilt in TILTS:
+            wishes = [width * layer.pixels**tilt for width, layer in zip(shape, self.channels.layers, strict=True)]
+            tried.append(widths := self._filled(self.aligned(least), wishes, most))
+            if self.share(widths) >= CLOSE * self.budget or widths == most:
+                break
+        return max(tried, key=self.share)
+
+    def _filled(self, widths: list[int], wishes: list[float], most: list[int] | None) -> list[int]:
+        for fineness in (32, None):  # In strides of a 32nd first, as each trial counts the whole network.
+            growing = set(range(len(widths)))
+            while growing:
+                place = min(growing, key=lambda place: (widths[place] + 0.5) / wishes[place])
+                stride = 1 if fineness is None else max(1, widths[place] // fineness)
+                wider = [*widths[:place], *self.aligned([widths[place] + stride]), *widths[place + 1 :]]
+                if (most is None or wider[place] <= most[place]) and self.fits(wider):
+                    widths = wider
+                else:
+                    growing.remove(place)
+        return widths
+
+    def _ratio(self, cost: Cost) -> float:
+        return max(cost.macs / self.original.macs, cost.parameters / self.original.parameters)
