@@ -25,7 +25,7 @@ method.logits = method.bare = True
 student = placed(method.prepare(placed(teacher.model), feed.calibration()))
 x = next(feed.calibration())
 ordinary = placed(ResidualDistillation().restore(teacher.model, x[:1], method.layout())).train()
-muon, adamw = StandardisedMuon(student, [x], 1e-4), torch.optim.AdamW(ordinary.parameters(), 1e-4, fused=True)
+muon, adamw = StandardisedMuon(student, [x], 1e-4, True), torch.optim.AdamW(ordinary.parameters(), 1e-4, fused=True)
 
 
 def distilling(x: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,8 @@ from skipless.nn.dirac import DiracConv2d
 from skipless.nn.modes import tensors_in
 from skipless.nn.norms import new_norm
 
-OUTPUT_WEIGHT = 0.004  # Of KD on the student's and the tails' outputs, beside 1 for the blocks' mean error.
+OUTPUT_WEIGHT = 0.001  # Of KD on the student's and the tails' outputs, beside 1 for the blocks' mean error.
+LAST_BLOCK_WEIGHT = 8.0  # Beside 1 for the first: later blocks can make up for an early one's error.
 TAIL_SHARE = 8  # One image in so many goes through a tail.
 WARM_LOSS_SCALE = 10.0  # Puts the whole loss on the scale of a cross-entropy.
 
@@ -104,7 +105,9 @@ class ResidualDistillation(Taught):
             for path, kept in self.written.items()
             if path in seen.maps
         }
-        terms["blocks"] = torch.stack([relative_square_error(y, wanted[path]) for path, y in seen.maps.items()]).mean()
+        errors = torch.stack([relative_square_error(y, wanted[path]) for path, y in seen.maps.items()])
+        weights = torch.logspace(0, 1, len(errors), LAST_BLOCK_WEIGHT, device=errors.device)
+        terms["blocks"] = (errors * weights).sum() / weights.sum()
         return {name: WARM_LOSS_SCALE * term for name, term in terms.items()}
 
     def _through_tail(self, stage: int, seen: Seen, images: int | None = None) -> tuple[Tensor, Any]:

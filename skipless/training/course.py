@@ -72,16 +72,18 @@ class Course:
         if self.regime.name != "muon":
             return self.regime.optimiser(self.trained)
         assert self.method is not None
-        lr = live["lr"] if live else self.regime.lr
-        if lr is None:
-            with progress_bar(f"{self.title}, choosing the step size") as show:
-                lr = probe_step_size(self.network, self.method, self.feed, self.clock, show)
-            self.clock.start = self.clock.spent
-        self.regime = replace(self.regime, lr=lr)
-        optimiser = StandardisedMuon(self.network, (x for x, _ in itertools.islice(self.feed, 4)), lr)
+        lr, small = live["lr"] if live else self.regime.lr, self.feed.images.small
+        # A few batches of photos have too few pixels in the late layers to tell their correlations.
+        batches = [x for x, _ in itertools.islice(self.feed, 6 if small else 4)]
+        optimiser = StandardisedMuon(self.network, batches, lr or 0.0, whitened=small and not live)
         held = {parameter for group in optimiser.param_groups for parameter in group["params"]}
         for parameter in self.network.parameters():
             parameter.requires_grad_(parameter in held)
+        if lr is None:
+            with progress_bar(f"{self.title}, choosing the step size") as show:
+                lr = probe_step_size(self.network, optimiser, self.method, self.feed, self.clock, show)
+            self.clock.start = self.clock.spent
+        self.regime = replace(self.regime, lr=lr)
         return optimiser
 
 

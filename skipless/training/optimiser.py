@@ -1,16 +1,17 @@
 """An optimiser for plain networks without BatchNorm, whose step size means the same in every layer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from skipless.nn.precision import quick_type
-from skipless.nn.statistics import channel_statistics
+from skipless.nn.statistics import channel_statistics, patch_moments
 
 MOMENTUM = 0.9
 BIAS_STEP = 0.2  # Relative to a kernel's.
+MOST_WHITENED, ROWS_PER_FEATURE, DAMPING = 2048, 12, 0.03  # For the inputs of one filter.
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al. (2024), Muon.
 
 
@@ -19,9 +20,10 @@ class StandardisedMuon(torch.optim.Optimizer):
 
     A step moves a layer's outputs by about `lr` of their deviation. The statistics stand in for BatchNorm, whose batch
     noise costs a warm start more than it gains. Parameters outside convolutions and linear layers stay as they are.
+    If `whitened`, a dense convolution's patches count as decorrelated too.
     """
 
-    def __init__(self, network: nn.Module, batches: Iterable[Tensor], lr: float) -> None:
+    def __init__(self, network: nn.Module, batches: Sequence[Tensor], lr: float, whitened: bool = False) -> None:
         layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
         statistics = channel_statistics(network, layers, batches)
         super().__init__([{"params": list(layer.parameters())} for layer in statistics], {"lr": lr})
@@ -32,6 +34,11 @@ class StandardisedMuon(torch.optim.Optimizer):
                 "input_scale": _as_read(layer, 1 / _deviation(noted.input_variance)),
                 "output_scale": _deviation(noted.output_variance),
             }
+        centres = {layer: noted.input_mean for layer, noted in statistics.items() if whitened and _can_whiten(layer)}
+        for layer, moment in patch_moments(network, centres, batches, ROWS_PER_FEATURE).items() if centres else ():
+            state = self.state[layer.weight]  # type: ignore[index]
+            scale = state["input_scale"].repeat(len(moment) // len(state["input_scale"]))
+            state["whitening"] = _inverse_root(moment * scale * scale[:, None])
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -55,7 +62,9 @@ class StandardisedMuon(torch.optim.Optimizer):
             state["momentum"] = torch.zeros_like(gradient)
         scale = outputs[:, None, None] * state["input_scale"]
         ahead = gradient.lerp(state["momentum"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM).mul_(scale)
-        step = _orthogonal(ahead.flatten(1).to(self.dtype)).reshape(gradient.shape) * scale
+        whitening, rows = state.get("whitening"), ahead.flatten(1)
+        rows = _orthogonal((rows if whitening is None else rows @ whitening).to(self.dtype)).to(rows)
+        step = (rows if whitening is None else rows @ whitening).reshape(gradient.shape) * scale
         size = lr * max(1.0, len(weight) / weight[0].numel()) ** 0.5
         weight.sub_(step.reshape(last.shape).movedim(-1, 1), alpha=size)
         if bias is not None and bias.grad is not None:
@@ -70,6 +79,15 @@ def _as_read(layer: nn.Module, values: Tensor) -> Tensor:
     if not isinstance(layer, nn.Conv2d) or layer.groups == 1:
         return values
     return values.view(layer.groups, 1, -1).repeat_interleave(layer.out_channels // layer.groups, 0)
+
+
+def _can_whiten(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Conv2d) and layer.groups == 1 and layer.weight[0].numel() <= MOST_WHITENED
+
+
+def _inverse_root(correlation: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(correlation + DAMPING * torch.eye(len(correlation), device=correlation.device))
+    return vectors * (values.clamp_min(DAMPING) / (1 + DAMPING)).rsqrt() @ vectors.T
 
 
 def _deviation(variance: Tensor) -> Tensor:

@@ -7,26 +7,25 @@ import time
 from collections.abc import Callable
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from skipless import ranks
 from skipless.methods.base import Method
 from skipless.nn.precision import quickly
 from skipless.training.clock import Clock
 from skipless.training.feed import Feed
-from skipless.training.optimiser import StandardisedMuon
 
-FIRST, GROWTH, LARGEST = 1e-4, 1.25, 8e-3
+FIRST, GROWTH, LARGEST = 1e-4, 1.25, 1.2e-2
 TOLERATED_RISE, CLEAR_FALL = 1.04, 0.95
 LONGEST = 0.25  # As a share of the student's allowance.
 
 
 def probe_step_size(
-    student: nn.Module, method: Method, feed: Feed, clock: Clock, show: Callable[[float], None]
+    student: nn.Module, optimiser: Optimizer, method: Method, feed: Feed, clock: Clock, show: Callable[[float], None]
 ) -> float:
-    """Raise the step size every step until the loss on a fixed batch rises. The student is left as it was."""
+    """Raise the step size every step until the loss on a fixed batch rises. Student and optimiser are put back."""
     weights, batches = copy.deepcopy(student.state_dict()), (x for x, _ in feed)
-    fixed = next(batches)
-    optimiser = StandardisedMuon(student, [fixed], FIRST)
+    fixed, fresh = next(batches), copy.deepcopy(optimiser.state_dict())
 
     def loss_on(x: Tensor) -> Tensor:
         with quickly(x.device):
@@ -51,6 +50,7 @@ def probe_step_size(
             break
         lr *= GROWTH
     student.load_state_dict(weights)
+    optimiser.load_state_dict(fresh)
     # A start that a few steps cannot improve is near its optimum, where the steps' noise decides.
     near_optimum = ranks.first(risen and min(losses) > CLEAR_FALL * losses[0])
     noisy = "residual-distillation" not in method.names  # Logits give noisier gradients than matched blocks do.

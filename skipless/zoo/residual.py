@@ -65,9 +65,10 @@ class _Parts:
 
     def transition(self, channels: int) -> Chain:
         """Between two stages whose blocks do not stride."""
-        shrinking = {"pool": lambda _: [("pool", nn.AvgPool2d(2))], "blur": _blur}.get(self.design.downsampling)
+        kind = self.design.downsampling
+        shrinking: Chain = [("pool", nn.AvgPool2d(2))] if kind == "pool" else _blur(channels) if kind == "blur" else []
         mixing = self.conv(channels, channels, 1, 1 if shrinking else 2) if self.design.block == "dense" else []
-        return mixing + (shrinking(channels) if shrinking else [])
+        return mixing + shrinking
 
     def block(self, inputs: int, hidden: int, outputs: int, stride: int, share: float) -> Block:
         """`share` is how much of the network's depth it ends."""
