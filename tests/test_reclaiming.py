@@ -114,7 +114,7 @@ def test_it_spends_the_budget_by_a_third_of_the_run_on_channels_that_live(wide, 
     plain, whole, (x, y) = method.convert(student), cost(wide), digits[1]
     shares = {measure: getattr(cost(plain), measure) / getattr(whole, measure) for measure in ("macs", "parameters")}
     prunes = name in ("network-slimming", "l1-pruning")
-    assert 0.99 * budget <= (max(shares.values()) if prunes else shares[options.get("measure", "macs")])
+    assert 0.99 * budget <= shares[options.get("measure", "macs")]
     assert max(shares.values()) <= budget and cost(plain).peak_activations <= whole.peak_activations
     assert len(fired) == method.parts[-1 if name != "l1-pruning" else 1].rounds and fired[-1] < 25
     state = method.states()[name]

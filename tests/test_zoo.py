@@ -76,6 +76,12 @@ def test_any_parts_that_can_be_named_together_convert_exactly(parts):
     assert skipless.find_skips(plain, x) == [] and relative_error(plain(x), model(x)) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["single-relu-resnet,downsampling=pool", "pyramidnet,alpha=20"])
+def test_blocks_of_unequal_widths_can_be_merged(name):
+    model, x = randomised(network(f"{name},depth=14,width=0.25")), torch.randn(64, 3, 8, 8)
+    assert relative_error(skipless.convert(model, x, x, budget=1.3)(x), model(x)) < 0.3
+
+
 @pytest.mark.parametrize(
     ("name", "published"),
     [

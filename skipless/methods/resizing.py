@@ -201,13 +201,9 @@ class NeuralRejuvenation(Reclaiming):
             notes["strength"] += self.strength
         notes |= {"checked": self.progress, "utilisation": utilisation, "prices": self._prices(live)}
         if self.by is not None and self._deadline - self.progress <= FADING * self.by / self.rounds:
-            notes["staying"] = self._staying(scores, self.goal)
+            notes["staying"] = room.strongest(scores, self.goal)
         # A method that only prunes has nothing to wait for at a budget that it meets already.
         return room.share(live) <= self.goal and (self.by is None or self.regrowth == "widen")
-
-    def _staying(self, scores: list[Tensor], share: float) -> list[int]:
-        room = self.room
-        return room.strongest(scores, lambda counts: room.share(counts) <= share and room.fits(room.aligned(counts)))
 
     def _fade(self) -> None:
         """A short run's penalty kills too few channels, so the weakest are brought to zero by the deadline."""
@@ -228,7 +224,7 @@ class NeuralRejuvenation(Reclaiming):
             scores, worth = ranks.first([[each.cpu() for each in part] for part in (scores, worth)])
             speaks = not ranks.own()
         alive = [max(pair) for pair in zip(_live(scores), map(min, room.floors(), before), strict=True)]
-        counts = list(map(min, self._staying(worth, share), alive))
+        counts = list(map(min, room.strongest(worth, share), alive))
         if self.regrowth == "none":
             widths = room.widened(counts, counts, room.aligned(alive))
             counts = list(map(min, widths, before))

@@ -97,7 +97,8 @@ class Candidates:
         self.first = first
         if self.entry is not None:
             own = [dense_weight(block.convs[0]) for block in self.blocks]
-            prior = torch.cat([each if each.shape[1] == first.in_channels else own[0] * 0 for each in own])
+            shape = own[0].shape[1:]
+            prior = torch.cat([each if each.shape[1:] == shape else each.new_zeros(len(each), *shape) for each in own])
             weights, bias = self.entry.fit(self.targets[0], as_matrix(prior), self.effort.rounds(self.lead.joints[0]))
             self.first = conv_with(as_kernel(weights, first), bias, first)
         source = self.entry

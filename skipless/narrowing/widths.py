@@ -1,6 +1,7 @@
 """Choosing free layers' widths: the weakest channels go until a cost is met, and layers grow until another is."""
 
 import bisect
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -13,9 +14,9 @@ from skipless.graph.cost import Cost
 from skipless.narrowing.allocation import Chip, step_for
 
 Measure = Literal["macs", "parameters"]
-CLOSE = 0.99
+CLOSE, LOOSE = 0.99, 0.9  # Below the second share of the budget, no limit is in the way.
 NARROWEST = 8  # A layer keeps one in so many of its channels, as all that a plain network knows must pass it.
-# One factor for all layers can use up the MACs before the parameters, or the reverse. These favour large or small maps.
+# One factor for all layers can use up the MACs before the parameters, or the reverse.
 TILTS = (0.0, *(sign * 0.05 * 2**power for power in range(6) for sign in (1, -1)))
 
 
@@ -47,8 +48,27 @@ class Room:
         usual = [max(1, layer.width // NARROWEST) for layer in self.channels.layers]
         return usual if self.fits(self.aligned(usual)) else [1] * len(usual)
 
-    def strongest(self, scores: list[Tensor], enough: Callable[[list[int]], bool]) -> list[int]:
-        """How many channels each layer keeps when the weakest of all go, until `enough` have or no more can."""
+    def strongest(self, scores: list[Tensor], share: float) -> list[int]:
+        """How many channels each layer keeps when the weakest of all go, down to this share and within the budget."""
+        return self._spending(share, lambda leans: self._left(list(map(torch.mul, scores, leans)), share))
+
+    def widened(self, least: list[int], shape: list[int], most: list[int] | None = None) -> list[int]:
+        """Widths between `least` and `most`, in the proportions of `shape`, that spend the budget."""
+        start = self.aligned(least)
+        return self._spending(
+            self.budget, lambda leans: self._filled(start, list(map(operator.mul, shape, leans)), most)
+        )
+
+    def _spending(self, share: float, choose: Callable[[list[float]], list[int]]) -> list[int]:
+        """The choice that comes near this share with the least lean towards layers of large or of small maps."""
+        tried = []
+        for tilt in TILTS:
+            tried.append(choose([layer.pixels**tilt for layer in self.channels.layers]))
+            if self.share(tried[-1]) >= CLOSE * share or self.budget_for(tried[-1]) < LOOSE * self.budget:
+                break
+        return max(tried, key=self.share)
+
+    def _left(self, scores: list[Tensor], share: float) -> list[int]:
         # Among equals, every layer gives up the same share.
         spread = [each.cpu().double() + 1e-9 * each.cpu().argsort().argsort() / len(each) for each in scores]
         owners = torch.arange(len(scores)).repeat_interleave(torch.tensor(list(map(len, scores))))
@@ -58,17 +78,10 @@ class Room:
             left = owners[dropped:].bincount(minlength=len(scores)).tolist()
             return [min(len(each), max(count, floor)) for each, count, floor in zip(scores, left, floors, strict=True)]
 
-        return counts(bisect.bisect_left(range(len(owners)), True, key=lambda dropped: enough(counts(dropped))))
+        def enough(dropped: int) -> bool:
+            return self.share(left := counts(dropped)) <= share and self.fits(self.aligned(left))
 
-    def widened(self, least: list[int], shape: list[int], most: list[int] | None = None) -> list[int]:
-        """Widths between `least` and `most`, in the proportions of `shape`, that spend the budget."""
-        tried = []
-        for tilt in TILTS:
-            wishes = [width * layer.pixels**tilt for width, layer in zip(shape, self.channels.layers, strict=True)]
-            tried.append(widths := self._filled(self.aligned(least), wishes, most))
-            if self.share(widths) >= CLOSE * self.budget or widths == most:
-                break
-        return max(tried, key=self.share)
+        return counts(bisect.bisect_left(range(len(owners)), True, key=enough))
 
     def _filled(self, widths: list[int], wishes: list[float], most: list[int] | None) -> list[int]:
         for fineness in (32, None):  # In strides of a 32nd first, as each trial counts the whole network.
