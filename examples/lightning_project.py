@@ -13,7 +13,7 @@ from skipless.zoo.cifar import CifarResNet
 class Digits(pl.LightningModule):
     def __init__(self, lr):
         super().__init__()
-        self.network, self.lr = CifarResNet(depth=20), lr
+        self.network, self.lr = CifarResNet(depth=8), lr
 
     def training_step(self, batch, batch_idx):
         images, labels = batch

@@ -44,7 +44,7 @@ def main():
     images = pixels.float().view(-1, 1, 8, 8).repeat(1, 3, 1, 1) / 8 - 1
     loader = DataLoader(TensorDataset(images[360:], labels[360:]), 64, shuffle=True)
 
-    network = CifarResNet(depth=20)
+    network = CifarResNet(depth=14)
     train_ordinarily(network, loader)
     plain = remove_skips(network, loader)
 

@@ -30,8 +30,8 @@ def test_help_does_not_import_torch():
 def test_inspect(cli):
     result = cli("inspect", "cifar_resnet20")
     assert result.status == 0 and "9 skips: 7 identity, 2 zero-padding" in result.out and "65,536" in result.out
-    facts = cli("inspect", "torchvision:resnet50", "--json").json
-    assert (len(facts["skips"]), facts["peak_activation_bytes"]) == (16, 1764 * 1024)
+    facts = cli("inspect", "torchvision:resnet18", "--json").json
+    assert (len(facts["skips"]), facts["peak_activation_bytes"]) == (8, 980 * 1024)
 
 
 def test_distill_delivers_what_it_reports(cli, teacher, trained, digits):

@@ -1,8 +1,10 @@
 import json
+import re
 import statistics
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import NETWORKS, linked
 from PIL import Image
 from test_bad_input import assert_refused
@@ -12,6 +14,7 @@ from skipless.checkpoint.progress import read_progress
 from skipless.scores import accuracy
 from skipless.training import fit
 from skipless.training.recipe import RecipeFile
+from skipless.zoo.names import build
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 HEAD = f"model: {NETWORKS}:Small\ndata: digits\nsteps: 30\n"
@@ -122,17 +125,17 @@ def test_the_measured_comparisons_are_valid_and_have_their_floor(path):
     assert "cut" in [row.name for row in RecipeFile(path).recipe.rows]
 
 
-def small_version(path):
-    recipe = RecipeFile(path).recipe
-    return repr(recipe.scaled(recipe.small))
+def shallow(path):
+    """The recipe's text with a network of a few layers, as a deep one only takes longer to trace."""
+    model = "resnet,depth=8" if "cifar" in path.stem else "resnet-b,depth=14,width=0.125"
+    return re.sub(r"(?m)^model: (?!diracnet).*", f"model: {model}", path.read_text(encoding="utf-8"))
 
 
-# CIFAR-100's are mostly CIFAR-10's once they are small, and then run once.
-SMALL_PAPERS = {small_version(path): path for path in sorted(RECIPES.glob("papers/*.yaml"))}
-
-
-@pytest.mark.parametrize("path", SMALL_PAPERS.values(), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("papers/*.yaml")), ids=lambda path: path.stem)
 def test_every_papers_small_version_runs(cli, path, digit_folders, tmp_path):
-    rows = cli("compare", path, "--small", "--data", linked(digit_folders, tmp_path / "few", 4), "--json").json["rows"]
-    assert [row["name"] for row in rows] == [row.name for row in RecipeFile(path).recipe.rows]
+    whole, data = RecipeFile(path).recipe, linked(digit_folders, tmp_path / "few", 4)
+    with torch.device("meta"):
+        build(whole.model, False)
+    rows = cli("compare", recipe(shallow(path)), "--small", "--data", data, "--json").json["rows"]
+    assert [row["name"] for row in rows] == [row.name for row in whole.rows]
     assert not any(row["trials"][0]["diverged"] or (row["methods"] and row["trials"][0]["skips"]) for row in rows)

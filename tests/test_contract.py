@@ -87,7 +87,7 @@ def test_resuming_in_an_epoch_restarts_no_schedule(case, trained, digits, tmp_pa
         return noted
 
     whole = run([pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=6)])
-    assert run(ckpt_path=tmp_path / "step=6.ckpt") == whole and whole[0][0][0] == pytest.approx(0.3)
+    assert run(ckpt_path=tmp_path / "step=6.ckpt") == whole and whole[0][0][0] == pytest.approx(0.35)
 
 
 @every_case

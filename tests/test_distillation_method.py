@@ -60,13 +60,14 @@ def test_gradients_flow_back_through_the_teachers_tail(trained, digits):
     assert student.blocks[2].plain1.weight.grad.abs().sum() == 0
 
 
-def test_training_improves_the_warm_start_and_spares_the_teacher(trained, digits):
+@pytest.mark.parametrize("whitened", [False, True])
+def test_training_improves_the_warm_start_and_spares_the_teacher(trained, digits, whitened):
     (x, _), (unseen, _) = digits
     before = copy.deepcopy(trained.state_dict())
     method = ResidualDistillation(budget=0.6)
     student = method.convert(method.prepare(trained, [x]))
     start = F.mse_loss(student(unseen), trained(unseen))
-    optimiser = StandardisedMuon(student, [x], 0)
+    optimiser = StandardisedMuon(student, [x], 0, whitened)
     for step in range(100):
         for group in optimiser.param_groups:
             group["lr"] = 4e-3 * regimes.Regime("muon").share(step / 100)
@@ -76,6 +77,19 @@ def test_training_improves_the_warm_start_and_spares_the_teacher(trained, digits
     assert F.mse_loss(student(unseen), trained(unseen)) < 0.8 * start
     assert all(torch.equal(value, before[name]) for name, value in trained.state_dict().items())
     assert all(parameter.grad is None for parameter in trained.parameters())
+
+
+def test_a_whitened_step_moves_the_outputs_by_about_its_size_however_alike_the_pixels_are():
+    torch.manual_seed(0)
+    x = F.avg_pool2d(torch.randn(64, 4, 36, 36), 5, 1)
+    moved = {}
+    for whitened in (False, True):
+        conv = torch.nn.Conv2d(4, 4, 3, padding=1, bias=False)
+        optimiser, before = StandardisedMuon(conv, [x], 0.01, whitened), conv(x)
+        before.square().mean().backward()
+        optimiser.step()
+        moved[whitened] = ((conv(x) - before).std((0, 2, 3)) / before.std((0, 2, 3))).mean().item()
+    assert 0.007 < moved[True] < 0.015 and moved[False] > 1.5 * moved[True]
 
 
 def test_auto_start_goes_by_batch_norm_statistics(trained, digits):

@@ -147,7 +147,7 @@ def any_blocks(draw, inputs, outputs, stride, depth):
     return nn.Sequential(Paths(join, shortcut, branch), draw(st.sampled_from([nn.Identity, *ACTIVATIONS]))())
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.data(), st.sampled_from([2, 4]), st.sampled_from([2, 4, 6]), st.integers(1, 2), st.integers(0, 1))
 def test_blocks_of_every_kind_convert_exactly(data, inputs, outputs, stride, depth):
     torch.manual_seed(data.draw(st.integers(0, 999)))

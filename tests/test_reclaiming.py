@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from pathlib import Path
 
 import networks
 import pytest
@@ -16,6 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import skipless
+from skipless.checkpoint.progress import read_progress
 from skipless.deploy.structure import read_structure
 from skipless.graph.channels import Channels
 from skipless.graph.cost import graph_cost
@@ -26,6 +28,7 @@ from skipless.methods.rewiring import Change, Rewiring
 from skipless.nn.attention import CrossAttention
 from skipless.nn.modes import evaluating, relative_error
 from skipless.scores import accuracy
+from skipless.training.clock import Clock
 from skipless.zoo.cifar import CifarResNet
 
 X = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -215,6 +218,19 @@ def test_masks_hold_the_smallest_weights_at_zero(trained, digits, name, shares):
     assert weights[1][gone].abs().max() < weights[1][~gone].abs().min() and weights[8][gone].abs().max() < 1e-4
 
 
+@pytest.mark.parametrize(("name", "budget"), [("magnitude-pruning", 1), ("morphnet", 0.5)])
+def test_a_network_is_not_delivered_before_it_is_pruned(wide, name, budget):
+    method = from_specs([(name, {})], budget=budget)
+    student = method.prepare(wide, [X])
+    with pytest.raises(skipless.InputError, match="has not been"):
+        method.convert(student)
+    method.end()
+    assert (
+        sum(parameter.count_nonzero() for parameter in method.convert(student).parameters())
+        < 0.55 * cost(wide).parameters
+    )
+
+
 def test_a_channel_that_pruning_cuts_off_goes(wide, digits):
     faint = copy.deepcopy(wide)
     faint.layer2[0].conv2.weight.data[:, :3] *= 1e-4
@@ -254,6 +270,23 @@ def test_the_commands_take_them_by_name(cli, teacher):
     assert later["training"]["methods"] == ["morphnet", "residual-distillation"] and later["result"]["plain"]
     assert all(0.6 < each["result"]["macs"] / first["teacher"]["macs"] <= 0.7 for each in (own, first, later))
     assert own["result"]["utilisation"] == cli("inspect", "own", "--json").json["utilisation"] != []
+
+
+def test_a_command_stopped_after_the_resizing_goes_on_at_the_new_widths(cli, teacher, monkeypatch):
+    words = ["distill", *teacher, "--data", "digits", "--method", "morphnet", "--budget", 0.7, "--epochs", 1, "--json"]
+
+    def stop_late(clock, *spent, tick=Clock.tick):
+        tick(clock, *spent)
+        if clock.progress > 0.5:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Clock, "tick", stop_late)
+        assert cli(*words, "--out", "run").status == 130
+    path = Path("run/checkpoints/student-0.7.pt")
+    stopped = read_progress(path)["live"]["parts"]["morphnet"]
+    assert cli(*words, "--out", "run", "--resume").json["training"]["epochs"] == pytest.approx(1)
+    assert read_progress(path)["best"]["parts"]["morphnet"] == stopped and stopped["round"] == 1
 
 
 def test_inspect_counts_the_live_channels(cli, trained, teacher):

@@ -42,7 +42,7 @@ def scanned(wiring: Rewiring, scores: list[Tensor], x: Tensor) -> list[Tensor]:
         with watching([wiring.module(layer.members[-1])], lambda _, __, y: y.index_fill(1, silent, 0)):
             return output_distance(wiring.network(x.clone()), whole, False).item()
 
-    harms = []
+    harms, x = [], x.to(next(wiring.network.parameters()))
     with evaluating(wiring.network):
         whole = wiring.network(x.clone())
         for layer, own in zip(wiring.layers, scores, strict=True):

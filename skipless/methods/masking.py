@@ -61,6 +61,10 @@ class MagnitudePruning(Reclaiming):
         self.advance()
         return changed
 
+    def unfinished(self) -> str | None:
+        waiting = self.until == 1 and self.notes["phase"] == "dense"
+        return "The network has not been pruned yet. Train on, or use a later checkpoint." if waiting else None
+
     def _drop_loose_channels(self, optimisers: Sequence[Optimizer]) -> bool:
         """Those with no inputs or no outputs left."""
         wiring, changes = self.wiring, []

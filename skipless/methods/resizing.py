@@ -108,7 +108,7 @@ class NeuralRejuvenation(Reclaiming):
             return False
         if self.by is not None and self.score == "gamma" and notes["staying"]:
             self._fade()
-        reached, notes["reached"] = False, self.progress
+        reached, notes["stepped"] = False, self.progress
         if self.score == "gamma" and not 0 <= self.progress - notes["checked"] < self._interval - 1e-9:
             reached = self._look()
         while not self._done and (reached or self.progress >= self._deadline - 1e-9):
@@ -177,7 +177,7 @@ class NeuralRejuvenation(Reclaiming):
 
     def _new_round(self) -> dict[str, Any]:
         strength = 0.0 if self.penalty == "adaptive" else self.strength
-        when = dict.fromkeys(("checked", "reached"), self.progress)
+        when = dict.fromkeys(("checked", "stepped"), self.progress)
         return {"strength": strength, "prices": self._prices(self.wiring.widths()), "staying": [], **when}
 
     def _prices(self, widths: list[int]) -> list[float]:
@@ -202,12 +202,12 @@ class NeuralRejuvenation(Reclaiming):
         notes |= {"checked": self.progress, "utilisation": utilisation, "prices": self._prices(live)}
         if self.by is not None and self._deadline - self.progress <= FADING * self.by / self.rounds:
             notes["staying"] = room.strongest(scores, self.goal)
-        # A method that only prunes has nothing to wait for at a budget that it meets already.
+        # One that only prunes gives its penalty all the time, though it may be within the budget from the start.
         return room.share(live) <= self.goal and (self.by is None or self.regrowth == "widen")
 
     def _fade(self) -> None:
         """A short run's penalty kills too few channels, so the weakest are brought to zero by the deadline."""
-        left, before = (self._deadline - progress for progress in (self.progress, self.notes["reached"]))
+        left, before = (self._deadline - progress for progress in (self.progress, self.notes["stepped"]))
         factor = min(1.0, left / before) if left > 0 and before > 0 else 0.0
         for layer, count, score in zip(self.wiring.layers, self.notes["staying"], self._scores(), strict=True):
             self.wiring.scale(layer, torch.full_like(score, factor).index_fill(0, score.topk(count).indices, 1), False)
@@ -216,11 +216,7 @@ class NeuralRejuvenation(Reclaiming):
     def _resize(self, optimisers: Sequence[Optimizer], share: float) -> None:
         room, wiring, before, scores = self.room, self.wiring, self.wiring.widths(), self._scores()
         with ranks.together():  # Their batches and BatchNorm statistics differ.
-            worth = (
-                scores
-                if self.input is None
-                else scanned(wiring, scores, self.input.to(wiring.weight(wiring.layers[0].members[0])))
-            )
+            worth = scores if self.input is None else scanned(wiring, scores, self.input)
             scores, worth = ranks.first([[each.cpu() for each in part] for part in (scores, worth)])
             speaks = not ranks.own()
         alive = [max(pair) for pair in zip(_live(scores), map(min, room.floors(), before), strict=True)]
