@@ -12,6 +12,7 @@ import onnxscript
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
 from networks import Small
 from safetensors.torch import save_file
 from torch._export import utils as export_utils
@@ -24,6 +25,7 @@ from skipless.data.images import Images
 from skipless.data.preprocessing import IMAGENET, Preprocessing
 from skipless.data.sources import find_data
 from skipless.deploy import export
+from skipless.reports import charts
 from skipless.training.run_folder import weights_digest
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
@@ -97,6 +99,13 @@ def cli(capsys, tmp_path, monkeypatch):
         return Result(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def unrendered_charts(request, monkeypatch):
+    """Laying the charts out takes a tenth of a small run, so most tests only draw them."""
+    if request.path.stem not in ("test_report", "test_shipping", "test_old_formats"):
+        monkeypatch.setattr(charts, "svg", lambda draw, report: draw(Figure(), report) or "")
 
 
 @pytest.fixture

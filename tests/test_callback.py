@@ -170,19 +170,28 @@ def test_a_time_limit_drives_the_schedule(network, digits):
     assert skipless.find_skips(callback.plain_model(), digits[1][0]) == []
 
 
-@pytest.mark.parametrize("kind", ["Dirac", "PhaseOut", "RepVGG", "ResidualDistillation"])
-def test_with_no_arguments_it_ends_within_three_points(kind, digits):
-    class Project(Module):
-        def configure_optimizers(self):
-            optimiser = torch.optim.AdamW(self.parameters())
-            steps = self.trainer.estimated_stepping_batches
-            schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=steps)
-            return [optimiser], [{"scheduler": schedule, "interval": "step"}]
+class OneCycle(Module):
+    def configure_optimizers(self):
+        optimiser = torch.optim.AdamW(self.parameters())
+        steps = self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=steps)
+        return [optimiser], [{"scheduler": schedule, "interval": "step"}]
 
+
+@pytest.fixture(scope="module")
+def deeper(digits):
+    """A trained network, and the random state that its training left."""
     torch.manual_seed(0)
-    module, batches, (x, y) = Project(networks.Small(depth=2)), loader(digits[0], 2000, shuffle=True), digits[1]
-    trainer([], max_epochs=10).fit(module, batches)
+    module = OneCycle(networks.Small(depth=2))
+    trainer([], max_epochs=10).fit(module, loader(digits[0], 2000, shuffle=True))
+    return module.network, torch.get_rng_state()
+
+
+@pytest.mark.parametrize("kind", ["Dirac", "PhaseOut", "RepVGG", "ResidualDistillation"])
+def test_with_no_arguments_it_ends_within_three_points(kind, deeper, digits):
+    module, batches, (x, y) = OneCycle(copy.deepcopy(deeper[0])), loader(digits[0], 2000, shuffle=True), digits[1]
     teacher, callback = copy.deepcopy(module.network).eval(), getattr(skipless, kind)()
+    torch.set_rng_state(deeper[1])
     trainer(callback, max_epochs=10).fit(module, batches)
     plain = callback.plain_model()
     assert 0.9 < graph_cost(trace(plain, x)).macs / graph_cost(trace(teacher, x)).macs <= 1

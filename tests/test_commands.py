@@ -10,8 +10,10 @@ from pathlib import Path
 
 import onnx
 import pytest
+import timm
 import torch
-from conftest import NETWORKS, linked
+from conftest import NETWORKS
+from networks import randomised
 
 import skipless
 from skipless.checkpoint.progress import read_progress
@@ -226,9 +228,8 @@ def test_train_with_a_method_fits_given_weights_to_other_classes(cli, teacher, d
     assert report.json["result"]["accuracy"] > 90
 
 
-def test_a_repvgg_folds_with_no_training(cli, digit_folders, tmp_path):
-    words = ["--data", linked(digit_folders, tmp_path / "few", 4), "--input-size", 32, "--epochs", 1]
-    assert cli("train", "--model", "repvgg_a0", *words, "--out", "own", "--json").json["result"]["skips"] > 0
-    report = cli("distill", "--teacher", "own", "--json").json
+def test_a_repvgg_folds_with_no_training(cli):
+    torch.save(randomised(timm.create_model("repvgg_a0")).state_dict(), "weights.pt")
+    report = cli("distill", "--teacher", "repvgg_a0", "--weights", "weights.pt", "--input-size", 32, "--json").json
     assert report["result"]["plain"] and report["result"]["exact"] and report["status"] == "ok"
     assert report["result"]["macs"] < report["teacher"]["macs"]

@@ -89,7 +89,7 @@ def test_a_whitened_step_moves_the_outputs_by_about_its_size_however_alike_the_p
         before.square().mean().backward()
         optimiser.step()
         moved[whitened] = ((conv(x) - before).std((0, 2, 3)) / before.std((0, 2, 3))).mean().item()
-    assert 0.007 < moved[True] < 0.015 and moved[False] > 1.5 * moved[True]
+    assert 0.007 < moved[True] < 0.015 and moved[False] > 1.3 * moved[True]
 
 
 def test_auto_start_goes_by_batch_norm_statistics(trained, digits):

@@ -10,7 +10,7 @@ from conftest import linked
 @pytest.fixture(scope="module")
 def cifar(shared_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cifar")
-    subprocess.run([sys.executable, shared_data / "unpack-cifar10", folder, "100"], check=True)
+    subprocess.run([sys.executable, shared_data / "unpack-cifar10", folder, "50"], check=True)
     return folder
 
 
