@@ -20,6 +20,8 @@ def relative(spreads: Tensor) -> Tensor:
 
 def utilisation(model: nn.Module, example: Tensor, batches: Sequence[Tensor] = ()) -> list[dict[str, Any]]:
     """Each convolution's live channels, by its BatchNorm's γ or else by what that stands for: their deviation."""
+    if looks_untrained(model):
+        return []
     like, norms = next(model.parameters()), {}
     for node in computed(trace(model, example.to(like), leaves=(Norm,))):
         if isinstance(conv := layer(node), nn.Conv2d):
@@ -35,5 +37,4 @@ def utilisation(model: nn.Module, example: Tensor, batches: Sequence[Tensor] = (
     return [
         {"layer": path, "channels": len(spread), "live": int((relative(spread) >= DEAD).sum())}
         for path, spread in spreads.items()
-        if not looks_untrained(model)
     ]

@@ -93,9 +93,13 @@ class Method(Part):
         return not any(part.removes_skips for part in self.parts)
 
     @property
+    def resized(self) -> bool:
+        return any(part.resizes for part in self.parts)
+
+    @property
     def first_budget(self) -> float:
         """Of the student as it starts."""
-        return max(1.0, self.budget) if any(part.resizes for part in self.parts) else self.budget
+        return max(1.0, self.budget) if self.resized else self.budget
 
     @property
     def can_be_bare(self) -> bool:

@@ -94,7 +94,7 @@ def checked_job(options: DistillOptions) -> Job:
         return job
     if narrows and ((options.budget or 1) < 1 or not job.keeps_layers):
         even_plan(job.outline(), options.budget or job.top.rungs(())[0], options.chip)
-    if narrows and any(part.resizes for part in method.parts):
+    if narrows and method.resized:
         combine(method).build(job.anatomy, job.anatomy, None)
     # Telling whether a student is within a point takes more images than ranking two sets of weights.
     share, most = (0.2, 5000) if options.budget is None and not job.keeps_layers else (0.1, 2000)
