@@ -9,7 +9,7 @@ epochs: 300
 optimiser: {name: sgd, lr: 0.1, momentum: 0.9, nesterov: false, weight_decay: 1.0e-4, schedule: steps, milestones: [0.5, 0.75]}
 seeds: [0, 1, 2]
 plain_budget: 1
-small: {narrower: 0.25, epochs: 2, seeds: 0, held_out: 1000, curve_points: 2}
+small: {narrower: 0.25, input_size: 16, epochs: 3, seeds: 0, held_out: 1000, curve_points: 2}
 model: &shared {family: resnet, order: single-relu, downsampling: pool, head_norm: false}
 rows:
   - {name: "ResNet k=1, depth 248", model: {<<: *shared, depth: 248}}

@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import Any
 
-_REMOVING = ("Cut", "Dirac", "KD", "LIT", "PhaseOut", "RepVGG", "ResidualDistillation", "Tailor")
-_RECLAIMING = ("NeuralRejuvenation", "NetworkSlimming", "MorphNet", "L1Pruning", "RandomOut", "MagnitudePruning", "DSD")
+from skipless.catalogue import CATALOGUE
+
 # Resolved on first use, so that `skipless --help` does not wait for torch.
 _HOMES = {
     "InputError": "errors",
-    **dict.fromkeys(_REMOVING + _RECLAIMING, "lightning.callbacks"),
+    **{path.rpartition(".")[2]: "lightning.callbacks" for path in CATALOGUE.values()},
     "convert": "conversion",
     "export_onnx": "deploy.export",
     "find_skips": "graph.skips",

@@ -3,27 +3,67 @@
 import itertools
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from skipless.errors import InputError
 
 RUNS = Path("runs")
 
 
-@contextmanager
-def atomic(path: str | Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` if the block ends without an error."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def write_all(files: Mapping[Path, bytes], outdated: Iterable[Path] = ()) -> None:
+    """Nothing changes until all are on the disk. Then the `outdated` go, and the files take their places in order."""
+    scratches = {path: path.with_name(f".{path.name}.{os.getpid()}.partial") for path in files}
     try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
+        for path, scratch in scratches.items():
+            _write(scratch, files[path], path)
+        for path in outdated:
+            path.unlink(missing_ok=True)
+        for path, scratch in scratches.items():
+            scratch.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        for scratch in filter(os.path.exists, scratches.values()):
+            scratch.unlink()
+
+
+def _write(scratch: Path, content: bytes, path: Path) -> None:
+    try:
+        scratch.parent.mkdir(parents=True, exist_ok=True)
+        with scratch.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def write_bytes(path: str | Path, content: bytes) -> None:
+    write_all({Path(path): content})
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, as_json(content))
+
+
+def as_json(content: Any) -> bytes:
+    """A file name that is not UTF-8 has lone surrogates, which JSON can hold only as escapes."""
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that could not be made or written to, and leave no trace."""
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)), folder)
+    if nearest.is_file():
+        raise InputError(f"{nearest} is a file. Give --out a new folder.")
+    try:
+        with tempfile.TemporaryFile(dir=nearest, prefix=".", buffering=0) as file:
+            file.write(bytes(4096))
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Give another --out.") from error
 
 
 def fresh_folder(name: str, first: int = 1) -> Path:
@@ -33,16 +73,3 @@ def fresh_folder(name: str, first: int = 1) -> Path:
             (folder := RUNS / f"{name}-{number}").mkdir(parents=True)
             break
     return folder
-
-
-def write_bytes(path: str | Path, content: bytes) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(content)
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_bytes(path, as_json(content))
-
-
-def as_json(content: Any) -> bytes:
-    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()

@@ -1,5 +1,6 @@
 """Reading a YAML file of settings, with the line of any mistake."""
 
+import math
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from skipless.errors import InputError, did_you_mean, gist, some
 
 LARGEST_FILE = 256 * 1024
+DEEPEST, MOST_VALUES = 20, 100_000
 
 
 class Section(BaseModel):
@@ -29,10 +31,13 @@ class SettingsFile:
             raise InputError(f"{path} is over {LARGEST_FILE >> 10} KiB, so it is no {kind}. Give a YAML file.")
         content = path.read_bytes()
         try:
+            self._check_size(content)
             self.root, self.values = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
         except yaml.MarkedYAMLError as error:
             line = (error.context_mark if "end" in str(error.problem) else None) or error.problem_mark
             raise InputError(f"{path}, line {line.line + 1 if line else 1}: {error.problem}. Mend the YAML.") from None
+        except InputError:
+            raise
         except (yaml.YAMLError, RecursionError, ValueError) as error:
             raise InputError(f"{path} cannot be read as YAML: {gist(error)}. Save it as UTF-8 text.") from None
         self._check_keys(self.root, set())
@@ -60,12 +65,29 @@ class SettingsFile:
                 line = node.start_mark.line
         return InputError(f"{self.path}, line {line + 1}: {str(reason).rstrip('.')}.")
 
+    def _check_size(self, content: bytes) -> None:
+        """Before anything is built, since a few aliases of aliases can stand for billions of values."""
+        opened: list[tuple[str | None, float]] = []  # Each collection's anchor, and the values before it.
+        sizes: dict[str | None, float] = {}
+        values = 0.0
+        for event in yaml.parse(content, yaml.SafeLoader):
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, values))
+                sizes[event.anchor] = math.inf  # It would hold itself.
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before = opened.pop()
+                sizes[anchor] = values - before
+            values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            if len(opened) > DEEPEST or values > MOST_VALUES:
+                limit = f"{DEEPEST} levels of nesting" if len(opened) > DEEPEST else f"{MOST_VALUES:,} values"
+                raise InputError(f"{self.path} is over the limit of {limit}, with its aliases spelt out. Simplify it.")
+
     def _check_keys(self, node: yaml.Node | None, seen: set[yaml.Node | None]) -> None:
         """YAML would let the last of two equal keys win without a word."""
         if node in seen or not isinstance(node, yaml.CollectionNode):
             return
         seen.add(node)
-        keys: list[str] = []
+        keys: set[str] = set()
         for child in node.value:
             if isinstance(node, yaml.MappingNode):
                 key, child = child
@@ -73,7 +95,7 @@ class SettingsFile:
                     raise InputError(
                         f"{self.path}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one."
                     )
-                keys.append(key.value)
+                keys.add(key.value)
             self._check_keys(child, seen)
 
     def _explained(self, kind: type, error: Any) -> InputError:

@@ -26,7 +26,7 @@ from skipless.data.preprocessing import IMAGENET, Preprocessing
 from skipless.data.sources import find_data
 from skipless.deploy import export
 from skipless.reports import charts
-from skipless.training.run_folder import weights_digest
+from skipless.training.identity import weights_digest
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
     torch.set_num_threads(1)

@@ -14,7 +14,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import skipless
-from skipless.files import atomic
 from skipless.nn.modes import relative_error
 from skipless.zoo.cifar import CifarResNet
 from skipless.zoo.models import ModelOptions, open_teacher
@@ -118,14 +117,6 @@ def test_weights_of_another_depth_are_refused(tmp_path, depth, message):
     torch.save(randomised(CifarResNet(depth)).state_dict(), tmp_path / "w.pt")
     with pytest.raises(skipless.InputError, match=message):
         open_teacher(ModelOptions("cifar_resnet20", tmp_path / "w.pt"), None)
-
-
-def test_a_failed_write_leaves_the_old_file(tmp_path):
-    (tmp_path / "file").write_text("old")
-    with pytest.raises(OSError, match="full"), atomic(tmp_path / "file") as scratch:
-        scratch.write_text("half")
-        raise OSError("full")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
 def test_a_model_of_format_1_still_opens():

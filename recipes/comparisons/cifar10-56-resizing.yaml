@@ -2,7 +2,7 @@
 format_version: 1
 model: cifar_resnet56
 data: cifar10
-steps: 400
+steps: 300
 batch_size: 64
 held_out: 2000
 curve_points: 1

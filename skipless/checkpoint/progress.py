@@ -1,5 +1,6 @@
 """The state of an unfinished or extendable training run: tensors and plain values only."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -7,15 +8,16 @@ import torch
 
 from skipless import ranks
 from skipless.errors import InputError, gist
-from skipless.files import atomic
+from skipless.files import write_bytes
 
 FORMAT_VERSION = 3
 
 
 def write_progress(path: Path, state: dict[str, Any]) -> None:
     if not ranks.own():
-        with atomic(path) as scratch, scratch.open("wb") as file:
-            torch.save({"format_version": FORMAT_VERSION, **state}, file)
+        # PyTorch's own writer would hide a full disk behind an error of its own.
+        torch.save({"format_version": FORMAT_VERSION, **state}, content := io.BytesIO())
+        write_bytes(path, content.getvalue())
 
 
 def read_progress(path: Path) -> dict[str, Any]:
@@ -28,9 +30,9 @@ def _read(path: Path) -> dict[str, Any]:
         return {}
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
-        version = state.pop("format_version")
+        newer = state.pop("format_version") > FORMAT_VERSION
     except Exception as error:
         raise InputError(f"Cannot read the checkpoint {path}: {gist(error)}. Start again with a new --out.") from error
-    if version > FORMAT_VERSION:
+    if newer:
         raise InputError(f"A newer skipless wrote {path}. Upgrade to resume it.")
     return dict(state)

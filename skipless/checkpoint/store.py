@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
 from safetensors import safe_open
 from safetensors.torch import save as serialise
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from skipless.checkpoint.manifest import describe, rebuild
 from skipless.checkpoint.versions import read_stored
 from skipless.checkpoint.weights import read_checkpoint
+from skipless.data.preprocessing import Preprocessing
 from skipless.errors import InputError, gist
 from skipless.files import write_bytes
 from skipless.graph.trace import trace
@@ -64,12 +66,19 @@ def load_with_about(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
         manifest = json.loads(text)
         if manifest["format_version"] > FORMAT_VERSION:
             raise ValueError("a newer skipless wrote it, so upgrade")
-        return rebuild(manifest, weights), manifest["about"]
+        return rebuild(manifest, weights), _checked(manifest["about"])
     except Exception as error:
         raise InputError(
             f"Cannot load {file}: {gist(error)}. Give a file that skipless.save wrote, a finished run's folder, or a "
             "checkpoint from a trainer with a skipless callback."
         ) from error
+
+
+def _checked(about: dict[str, Any]) -> dict[str, Any]:
+    if about != {}:
+        Preprocessing.from_dict(about["preprocessing"])
+        TypeAdapter(list[str] | None).validate_python(about["classes"], strict=True)
+    return about
 
 
 def _unpacked(file: Path) -> tuple[str, dict[str, Tensor]]:

@@ -10,7 +10,7 @@ CALLBACK_VERSION = 3
 def read_stored(checkpoint: Any) -> dict[str, Any] | None:
     """What a callback added to this Lightning checkpoint, in today's format."""
     stored = checkpoint.get("skipless") if isinstance(checkpoint, dict) else None
-    if stored is None:
+    if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
         return None
     if stored["format_version"] > CALLBACK_VERSION:
         raise InputError("A newer skipless wrote this checkpoint. Upgrade to load it.")

@@ -37,7 +37,7 @@ def read_weights(path: Path) -> Weights:
 
 def read_checkpoint(path: Path) -> Any:
     if not path.is_file():
-        raise InputError(f"The weights file {path} does not exist. Check the path given to --weights.")
+        raise InputError(f"The weights file {path} does not exist. Check its path.")
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)

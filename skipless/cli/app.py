@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 import sys
 from collections.abc import Callable
 from enum import StrEnum
@@ -13,6 +14,7 @@ from typer import Argument, Option
 
 from skipless.cli import arguments as shared
 from skipless.cli import views
+from skipless.cli.failures import explained
 from skipless.errors import InputError
 
 WRONG_INPUT, LIMIT_MISSED = 2, 3
@@ -111,10 +113,8 @@ def distill(
     keep_gates: shared.KeepGates = False,
     time: shared.Time = None,
     epochs: shared.Epochs = None,
-    method: Annotated[
-        list[str] | None,
-        Option(help=f"{shared.METHOD_HELP}, residual-distillation, kd, lit, tailor.", show_default=DEFAULT_METHOD),
-    ] = None,
+    batch_size: shared.BatchSize = None,
+    method: Annotated[list[str] | None, Option(help=shared.METHOD_HELP, show_default=DEFAULT_METHOD)] = None,
     init: Annotated[Init, Option(help="The weights to start from; dirac is the published recipe.")] = Init.teacher,
     finetune: Annotated[bool, Option("--finetune", help="First fit the teacher to the data's classes.")] = False,
     only_these_classes: shared.OnlyTheseClasses = False,
@@ -162,7 +162,7 @@ def distill(
 
     run = (model, data, out, allowance, resume, seed, flip, methods or (DEFAULT_METHOD,))
     cluster = Cluster(devices, nodes, strategy, precision, logger is shared.Logger.tensorboard)
-    options = DistillOptions(*run, Shipping.of(int8, target, opset), cluster, init=init.value, **wishes)
+    options = DistillOptions(*run, Shipping.of(int8, target, opset), cluster, batch_size, init=init.value, **wishes)
     _finish(job.distill(options), as_json, views.show_run)
 
 
@@ -170,13 +170,14 @@ def distill(
 def train(
     model: Annotated[str, Option(help=shared.MODEL_HELP)],
     data: Annotated[str, Option(help=shared.DATA_HELP)],
-    method: Annotated[list[str] | None, Option(help=f"{shared.METHOD_HELP}.", show_default="keep the skips")] = None,
+    method: Annotated[list[str] | None, Option(help=shared.METHOD_HELP, show_default="keep the skips")] = None,
     budget: Annotated[
         float | None,
         Option(help="With a --method: at most this multiple of the MACs and parameters.", show_default="1"),
     ] = None,
     time: shared.Time = None,
     epochs: shared.Epochs = None,
+    batch_size: shared.BatchSize = None,
     int8: shared.Int8 = False,
     target: shared.Target = None,
     opset: shared.Opset = None,
@@ -207,7 +208,8 @@ def train(
 
     run = (options, data, out, allowance, resume, seed, flip, shared.methods(method))
     cluster = Cluster(devices, nodes, strategy, precision, logger is shared.Logger.tensorboard)
-    _finish(job.train(RunOptions(*run, Shipping.of(int8, target, opset), cluster, budget)), as_json, views.show_run)
+    result = job.train(RunOptions(*run, Shipping.of(int8, target, opset), cluster, batch_size, budget))
+    _finish(result, as_json, views.show_run)
 
 
 @app.command()
@@ -285,8 +287,13 @@ def _finish(result: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any
 
 def main(words: list[str] | None = None) -> None:
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop counts as Ctrl-C.
     try:
         app(shared.join_values(sys.argv[1:] if words is None else words), prog_name="skipless")
-    except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except Exception as error:
+        if (message := explained(error)) is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
         sys.exit(WRONG_INPUT)
+    finally:
+        signal.signal(signal.SIGTERM, before)

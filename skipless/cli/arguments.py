@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from skipless.catalogue import CATALOGUE
 from skipless.errors import InputError
 from skipless.training.clock import NUMBER, Allowance, seconds_in
 
@@ -16,10 +17,7 @@ if TYPE_CHECKING:
 
 LARGEST_SIDE = 4096
 MODEL_HELP = "A timm name, torchvision:NAME, cifar_resnet20, file.py:factory, package.module:factory or a run's folder."
-METHOD_HELP = (
-    "Repeat it to combine methods: phase-out, dirac, repvgg, qarepvgg, merged-repvgg, cut, neural-rejuvenation, "
-    "network-slimming, morphnet, l1-pruning, random-out, magnitude-pruning, dsd"
-)
+METHOD_HELP = f"Repeat it to combine methods: {', '.join(CATALOGUE)}."
 DATA_HELP = "DIR/{train,val}/<class>/, DIR/<class>/, a flat folder, Parquet files, or digits, cifar10 or cifar100."
 
 Data = Annotated[str | None, Option(help=DATA_HELP)]
@@ -32,6 +30,9 @@ InputSize = Annotated[str | None, Option(help="224, or 192x256 for height and wi
 Mean = Annotated[str | None, Option(help="One value, or one a channel.", show_default="the model's, else ImageNet's")]
 Time = Annotated[str | None, Option(help="Total time for gradient steps: 20s, 10m, 1h30m.", show_default="10m")]
 Epochs = Annotated[float | None, Option(help="Total passes over the training images, in place of --time.")]
+BatchSize = Annotated[
+    int | None, Option(min=2, max=65536, help="Images a step, on each device.", show_default="24 to 128")
+]
 Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, or with this model's latest.")]
 Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds new weights, the order of images and augmentation.")]
 Flip = Annotated[bool, Option(help="Mirror training images. Turn it off where left and right matter.")]

@@ -15,18 +15,17 @@ class ClassMap:
     kept: list[int] | None = None
 
     def index(self, folders: list[str]) -> dict[str, int]:
-        outputs = {class_key(name): number for number, name in enumerate(self.names)}
-        if unknown := [name for name in folders if class_key(name) not in outputs]:
+        outputs = _positions(folders, self.names)
+        if unknown := [name for name in folders if name not in outputs]:
             raise InputError(
                 f"The validation classes {some(unknown)} are not among the training classes. Rename or remove them."
             )
-        return {name: outputs[class_key(name)] for name in folders}
+        return outputs
 
 
 def match_classes(folders: list[str], known: list[str] | None, outputs: int, only_these: bool) -> ClassMap:
     """Map `folders`, sorted or in a file's own order, to the teacher's `outputs`, whose names may be `known`."""
-    positions = {class_key(name): number for number, name in enumerate(known or [])}
-    matched = {name: positions[class_key(name)] for name in folders if class_key(name) in positions}
+    matched = _positions(folders, known or [])
     if len(set(matched.values())) == len(folders):
         ordered = sorted(folders, key=matched.__getitem__)
         if len(folders) == outputs:
@@ -45,6 +44,13 @@ def match_classes(folders: list[str], known: list[str] | None, outputs: int, onl
         f"{some(strangers)}. Add {WAYS_OUT}. (--only-these-classes needs folders that are named as the teacher's "
         "classes are.)"
     )
+
+
+def _positions(names: list[str], known: list[str]) -> dict[str, int]:
+    """Of the names that are known. The very spelling counts first, as `A` and `a` may be two classes."""
+    spelt = {name: number for number, name in enumerate(known)}
+    alike = {class_key(name): number for name, number in spelt.items()}
+    return {name: spelt.get(name, alike[class_key(name)]) for name in names if class_key(name) in alike}
 
 
 def class_key(name: str) -> str:

@@ -19,6 +19,7 @@ class Decoder:
         self.cache = np.empty((min(len(listing), cache_bytes // math.prod(self.shape)), *self.shape), np.uint8)
         self.rows = np.full(len(listing), ON_DISK, np.int32)  # Where each picture is in the cache.
         self._filled, self._lock = 0, threading.Lock()
+        self._witness: int | None = None  # The latest that could be read.
 
     @property
     def unreadable(self) -> list[str]:
@@ -33,7 +34,10 @@ class Decoder:
             try:
                 with self.listing.open(positions[at]) as image:
                     pixels[at] = self.preprocessing.pixels(image)
+                self._witness = positions[at]
             except UNREADABLE:
+                if self._witness is not None and (file := self.listing.file(self._witness)):
+                    file.stat()  # Raises if the fault is not this picture's, but a disk that has gone.
                 self.rows[positions[at]] = BROKEN
 
         with self._lock, ThreadPoolExecutor() as pool:

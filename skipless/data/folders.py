@@ -8,7 +8,8 @@ import numpy as np
 
 from skipless.data.listing import Files
 
-SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif"}
+# HEIC needs a plug-in for Pillow. Without one such pictures are reported as unreadable, and not passed over.
+SUFFIXES = {f".{kind}" for kind in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pgm png ppm tif tiff webp".split()}  # noqa: SIM905
 
 
 def pictures_in(folder: Path) -> Files:

@@ -1,6 +1,7 @@
 """Pictures that have been found but not decoded, at a few dozen bytes each."""
 
 import os
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+# A damaged file can make Pillow's readers raise any of these.
+UNREADABLE = (
+    *(OSError, SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError, EOFError),
+    *(RuntimeError, struct.error, Image.DecompressionBombError),
+)
 
 
 class Listing(ABC):
@@ -31,6 +36,10 @@ class Listing(ABC):
     @abstractmethod
     def open(self, position: int) -> Image.Image: ...
 
+    def file(self, position: int) -> Path | None:
+        """The one that holds the picture."""
+        return None
+
     def shuffled(self, positions: Tensor, generator: torch.Generator) -> Tensor:
         """A random order in which they are quick to read."""
         return positions[torch.randperm(len(positions), generator=generator)]
@@ -43,7 +52,10 @@ class Files(Listing):
         self.folder, self.paths = folder, paths
 
     def place(self, position: int) -> str:
-        return str(self.folder / os.fsdecode(self.paths[position]))
+        return str(self.file(position))
+
+    def file(self, position: int) -> Path:
+        return self.folder / os.fsdecode(self.paths[position])
 
     def open(self, position: int) -> Image.Image:
         return Image.open(self.place(position))

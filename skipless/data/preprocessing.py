@@ -2,11 +2,12 @@
 
 import functools
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from pydantic import Field, FiniteFloat, TypeAdapter
 from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as T
@@ -15,20 +16,26 @@ IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 MOST_ELONGATED = 200
 SMALL = 64  # Pictures up to this size get CIFAR's recipes, larger ones ImageNet's.
 
+_Side = Annotated[int, Field(ge=1, le=4096)]
+
 
 @dataclass(frozen=True)
 class Preprocessing:
     """Resize to cover `size / crop_fraction`, crop the centre, divide by 255, subtract the mean, divide by std."""
 
-    size: tuple[int, int]  # Height and width.
-    mean: tuple[float, ...]  # One value for grey, three for RGB.
-    std: tuple[float, ...]
-    crop_fraction: float = 1.0
-    interpolation: str = "bilinear"
+    size: tuple[_Side, _Side]  # Height and width.
+    mean: Annotated[tuple[FiniteFloat, ...], Field(min_length=1, max_length=3)]  # One value for grey, three for RGB.
+    std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...]
+    crop_fraction: Annotated[float, Field(ge=0.1, le=10)] = 1.0
+    interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = "bilinear"
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != len(self.std):
+            raise ValueError("mean and std differ in length")
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Preprocessing":
-        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})  # type: ignore[arg-type]
+        return TypeAdapter(cls).validate_python(fields)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -47,8 +54,10 @@ class Preprocessing:
     def pixels(self, image: Image.Image) -> np.ndarray:
         """The cropped picture as height × width × channel bytes."""
         image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16 bits, which Pillow's own conversion clips where it should scale.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode[0] in "IF":  # Pillow's own conversion clips these where it should scale.
+            if image.mode == "F" or (values := np.asarray(image)).min() < 0 or values.max() >> 16:
+                raise ValueError("its range of values is not known")
+            image = Image.fromarray((values >> 8).astype(np.uint8))
         image = image.convert("L" if len(self.mean) == 1 else "RGB")
         height, width = (int(side / self.crop_fraction) for side in self.size)
         if (image.height, image.width) != (height, width):

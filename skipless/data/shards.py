@@ -53,6 +53,9 @@ class Shards(Listing):
         path, _, start = self.groups[group]
         return f"{path}, row {start + row}"
 
+    def file(self, position: int) -> Path:
+        return self.groups[self._find(position)[0]][0]
+
     def open(self, position: int) -> Image.Image:
         group, row = self._find(position)
         with self._lock:

@@ -1,7 +1,5 @@
 """What `--data` names: folders of pictures, Parquet files or a built-in set."""
 
-import hashlib
-import json
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -38,18 +36,6 @@ class Source:
             except UNREADABLE:
                 continue
         return sizes.pop() if len(sizes) == 1 else None
-
-    def digest(self) -> str:
-        """Of the pictures' names and classes as JSON, so that the data may move but not change its splits."""
-        digest = hashlib.sha256()
-        for opening, part in ((b"[[", self.train), (b"], [", self.validation)):
-            digest.update(opening)
-            for start in range(0, len(part), 10_000):
-                positions = range(start, min(len(part), start + 10_000))
-                entries = json.dumps([(Path(part.place(at)).name, part.label(at)) for at in positions])[1:-1]
-                digest.update(f"{', ' if start else ''}{entries}".encode())
-        digest.update(b"]]")
-        return digest.hexdigest()[:16]
 
 
 def find_data(name: str) -> Source:

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning
@@ -46,7 +47,8 @@ class MethodCallback(Callback):
     """Replaces the module's network by the method's student, and adds the method's loss to `training_step`.
 
     `target` names the network among several. `calibration` holds batches of the network's input, and `example` one;
-    by default both are captured from the training step. Of several in one trainer, the first runs them all as one.
+    by default both are captured from the training step. `weights` is a checkpoint of the residual module, to load
+    first. Of several in one trainer, the first runs them all as one.
     """
 
     def __init__(
@@ -55,8 +57,10 @@ class MethodCallback(Callback):
         target: str | None = None,
         example: Tensor | None = None,
         calibration: Iterable[Tensor] | None = None,
+        weights: str | Path | None = None,
     ) -> None:
         self.method, self.target, self.example, self.calibration = method, target, example, calibration
+        self.weights = weights
         self._surgery: Surgery | None = None
         self._driver: Driver | None = None  # Only in the first callback, during a fit.
         self._group: list[MethodCallback] = []  # Only in the first callback.
@@ -94,7 +98,8 @@ class MethodCallback(Callback):
                 self._restore(trainer, pl_module, method, stored)
             elif fitting:
                 raise InputError(
-                    "That checkpoint is of the residual network. Load its weights, and fit without ckpt_path."
+                    "That checkpoint is of the residual network. Give it to the callback as weights=, and fit without "
+                    "ckpt_path."
                 )
             load(checkpoint)
 
@@ -200,7 +205,7 @@ class MethodCallback(Callback):
             each._surgery = surgery
 
     def _prepare(self, trainer: Any, module: Any, method: Method) -> None:
-        surgery = Surgery(method, module, self._given("target"))
+        surgery = Surgery(method, module, self._given("target"), self._given("weights"))
         module.to(trainer.strategy.root_device)
         if (given := self._given("calibration")) is None:
             given = network_inputs(trainer, module, surgery.original)
@@ -211,14 +216,10 @@ class MethodCallback(Callback):
         _copy_again(trainer, module)
 
     def _restore(self, trainer: Any, module: Any, method: Method, stored: dict[str, Any]) -> None:
-        done = Surgery.done_on(module)
-        surgery = done or Surgery(method, module, stored["target"])
+        surgery = Surgery.done_on(module) or Surgery(method, module, stored["target"], self._given("weights"))
         self._adopt(surgery, method, "That checkpoint was made by", [name for name, _ in stored["methods"]])
-        if done is None:
-            surgery.restore(module, stored)
-        surgery.method.take_states(stored["layout"].get("parts", {}))
+        surgery.restore(module, stored)
         _copy_again(trainer, module)
-        surgery.method.turn = stored["layout"]["turn"]
 
 
 def _copy_again(trainer: Any, module: Any) -> None:

@@ -27,7 +27,7 @@ class Driver:
         """Add the method's parameters to the optimiser, and its loss to `training_step`."""
         like, step = next(self.student.parameters()), module.training_step
         self.method.to(like.device, like.dtype)
-        take_in(trainer.optimizers, self.student, self.method.extras)
+        take_in(trainer.optimizers, module, self.student, self.method.extras)
 
         @functools.wraps(step)
         def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,13 +8,14 @@ from torch import nn, optim
 _KNOWN_DECAY = (optim.SGD, optim.Adam, optim.NAdam, optim.RAdam, optim.RMSprop)  # AdamW is an Adam.
 
 
-def take_in(optimisers: Sequence[optim.Optimizer], student: nn.Module, extras: nn.Module) -> None:
-    groups = [group for optimiser in optimisers for group in optimiser.param_groups]
-    held = {parameter for group in groups for parameter in group["params"]}
-    # An optimiser with none of the student in it was given the old network's parameters.
-    added = [extras] if held & set(student.parameters()) else [extras, student]
+def take_in(optimisers: Sequence[optim.Optimizer], module: nn.Module, student: nn.Module, extras: nn.Module) -> None:
+    groups = [group["params"] for optimiser in optimisers for group in optimiser.param_groups]
+    held, current = {parameter for group in groups for parameter in group}, set(module.parameters())
     # A group of their own would not be known to the schedulers.
-    groups[0]["params"] += [p for part in added for p in part.parameters() if p.requires_grad and p not in held]
+    groups[0] += [p for p in extras.parameters() if p.requires_grad and p not in held]
+    if held.isdisjoint(student.parameters()):  # It was made for the old network, whose step size the student takes.
+        old = next((group for group in groups if not current.issuperset(group)), groups[0])
+        old += [p for p in student.parameters() if p.requires_grad]
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from skipless.checkpoint.store import packed
 from skipless.checkpoint.versions import CALLBACK_VERSION, read_stored
-from skipless.checkpoint.weights import read_checkpoint
+from skipless.checkpoint.weights import load_weights, read_checkpoint, read_weights, weights_for
 from skipless.errors import InputError, gist, some
 from skipless.methods.base import Method
 from skipless.methods.combining import as_specs, from_specs
@@ -23,12 +23,16 @@ class Surgery:
     student: nn.Module
     example: Tensor
 
-    def __init__(self, method: Method, module: nn.Module, target: str | None) -> None:
+    def __init__(
+        self, method: Method, module: nn.Module, target: str | None, weights: str | Path | None = None
+    ) -> None:
         self.method, self.target = method, target or _only_network(module)
         if self.target not in dict(module.named_modules()):
             children = some(dict(module.named_children()), 10)
             raise InputError(f"The module has no {self.target!r}. Choose target= among {children}.")
         self.original = module.get_submodule(self.target)
+        if weights is not None:
+            load_weights(module, weights_for(module, read_weights(Path(weights)), Path(weights)), Path(weights))
 
     @staticmethod
     def done_on(module: nn.Module) -> "Surgery | None":
@@ -48,10 +52,16 @@ class Surgery:
             self._install(module, self.method.prepare(self.original, batches))
 
     def restore(self, module: nn.Module, stored: dict[str, Any]) -> None:
+        """Give the module the stored student's shape, ready for its weights."""
+        layout = stored["layout"]
+        if Surgery.done_on(module) is self:
+            self.method.take_states(layout.get("parts", {}))
+            self.method.turn = layout["turn"]
+            return
         self.example = next(self.original.parameters()).new_zeros(1, *stored["input_shape"])
         # Drawing the placeholder weights must not shift a resumed run's random numbers.
         with torch.random.fork_rng([]):
-            self._install(module, self.method.restore(self.original, self.example, stored["layout"]))
+            self._install(module, self.method.restore(self.original, self.example, layout))
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -86,10 +96,8 @@ def load_checkpoint(module: nn.Module, path: str | Path) -> None:
     stored = read_stored(checkpoint)
     if stored is None:
         raise InputError(f"No skipless callback wrote {path}. Load it with load_from_checkpoint.")
-    if (done := Surgery.done_on(module)) is None:
-        Surgery(from_specs(stored["methods"]), module, stored["target"]).restore(module, stored)
-    else:
-        done.method.take_states(stored["layout"].get("parts", {}))
+    surgery = Surgery.done_on(module) or Surgery(from_specs(stored["methods"]), module, stored["target"])
+    surgery.restore(module, stored)
     try:
         module.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:

@@ -33,7 +33,7 @@ from skipless.nn.modes import looks_untrained
 
 UNTRAINED = (
     "The teacher is untrained: its BatchNorm layers have seen no data. Load trained weights before fitting or "
-    "resuming, or pass a trained network as teacher=."
+    "resuming, or give the callback weights=FILE or teacher=NETWORK."
 )
 STATISTICS_BATCHES = 16
 

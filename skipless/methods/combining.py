@@ -3,28 +3,14 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import fields, replace
+from pkgutil import resolve_name
 from typing import Any
 
+from skipless.catalogue import CATALOGUE
 from skipless.errors import InputError, did_you_mean, some
 from skipless.methods.base import Method, Taught
-from skipless.methods.cut import Cut
-from skipless.methods.dirac import Dirac
-from skipless.methods.kd import KD
-from skipless.methods.lit import LIT
-from skipless.methods.masking import DSD, MagnitudePruning
-from skipless.methods.phase_out import PhaseOut
-from skipless.methods.repvgg import MergedRepVGG, QARepVGG, RepVGG
-from skipless.methods.residual_distillation import ResidualDistillation
-from skipless.methods.resizing import L1Pruning, MorphNet, NetworkSlimming, NeuralRejuvenation, RandomOut
-from skipless.methods.tailor import Tailor
 
-METHODS: dict[str, type[Method]] = {
-    kind.name: kind
-    for kind in (
-        *(ResidualDistillation, PhaseOut, Dirac, RepVGG, QARepVGG, MergedRepVGG, KD, LIT, Tailor, Cut),
-        *(NeuralRejuvenation, NetworkSlimming, MorphNet, L1Pruning, RandomOut, MagnitudePruning, DSD),
-    )
-}
+METHODS: dict[str, type[Method]] = {name: resolve_name(f"skipless.methods.{path}") for name, path in CATALOGUE.items()}
 
 Spec = tuple[str, dict[str, Any]]  # A method's name and options.
 
@@ -56,10 +42,14 @@ def named(name: str, options: dict[str, Any]) -> Method:
     if name not in METHODS:
         near = did_you_mean(name, METHODS)
         raise InputError(f"There is no method {name!r}. {near}Choose among {some(METHODS, 20)}.")
-    known = [field.name for field in fields(METHODS[name]) if field.name != "teacher"]
-    if unknown := options.keys() - known:
-        raise InputError(f"{name} has no option {some(sorted(unknown))}. It takes {some(known, 20)}.")
+    check_options(name, options, [field.name for field in fields(METHODS[name]) if field.name != "teacher"])
     return METHODS[name](**options)
+
+
+def check_options(method: str, given: Iterable[str], known: list[str]) -> None:
+    if unknown := sorted(set(given) - set(known)):
+        near = did_you_mean(unknown[0], known)
+        raise InputError(f"{method} has no option {some(unknown)}. {near}It takes {some(known, 20)}.")
 
 
 def from_specs(specs: Iterable[Spec], **shared: Any) -> Method:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from skipless.files import write_bytes, write_json
+from skipless.files import as_json, write_all
 from skipless.reports import charts
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report
 from skipless.reports.tables import cost_table, npu_table, utilisation_table
@@ -38,5 +38,4 @@ def page(report: Report) -> bytes:
 
 
 def write_report(folder: Path, report: Report) -> None:
-    write_bytes(folder / PAGE_FILE, page(report))
-    write_json(folder / REPORT_FILE, report)
+    write_all({folder / PAGE_FILE: page(report), folder / REPORT_FILE: as_json(report)})

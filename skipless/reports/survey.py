@@ -9,7 +9,7 @@ from skipless.deploy.quantise import quantised_for_timing
 from skipless.deploy.structure import read_structure
 from skipless.deploy.target import fit_of, open_target
 from skipless.errors import InputError
-from skipless.files import fresh_folder
+from skipless.files import RUNS, check_writable, fresh_folder
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report, new_report
 from skipless.reports.page import write_report
 from skipless.reports.verdict import conclude
@@ -25,8 +25,8 @@ def report(
     """The figures of an ONNX file. With `out`, they are also written to that folder as a page and as JSON."""
     if taken := [file for name in (PAGE_FILE, REPORT_FILE) if out is not None and (file := Path(out, name)).exists()]:
         raise InputError(f"{taken[0]} exists, and was not changed. Give --out a new folder.")
-    if out is not None and Path(out).is_file():
-        raise InputError(f"{out} is a file. Give --out a folder.")
+    if out is not None:
+        check_writable(Path(out))
     chip, size = (
         None if target is None else open_target(target),
         (input_size,) * 2 if isinstance(input_size, int) else input_size,
@@ -61,6 +61,7 @@ def report_in_folder(
     path: Path, baseline: Path | None, target: str | None, size: tuple[int, int] | None, out: Path | None
 ) -> Report:
     """As `report`, in a fresh folder under runs/ if there is no `out`."""
+    check_writable(out or RUNS)
     facts = report(path, baseline, target, size, out)
     facts["folder"] = str(out or fresh_folder(f"{path.stem}-report"))
     if out is None:

@@ -22,9 +22,10 @@ from skipless.training.console import console, say
 from skipless.training.delivery import data_facts
 from skipless.training.feed import Feed
 from skipless.training.hardware import logits_of
+from skipless.training.identity import data_identity, weights_digest
 from skipless.training.options import RunOptions
 from skipless.training.recipe import Recipe, RecipeFile, Row, Scale, Teacher, needs_teacher
-from skipless.training.run_folder import check_out, opened_run, weights_digest
+from skipless.training.run_folder import check_out, opened_run
 from skipless.training.standings import summarised, write_standings
 from skipless.training.subject import labelled_classes, model_for
 from skipless.training.teacher_check import check_teacher, sample_of
@@ -53,7 +54,7 @@ def compare_methods(options: CompareOptions) -> dict[str, Any]:
         contest = _Contest(file, options)
     recipe, terms, rows = contest.recipe, contest.terms, []
     teacher = None if contest.teacher is None else contest.teacher.model
-    identity = {"command": "compare", "set of images": contest.source.digest()}
+    identity = {"command": "compare", **data_identity(contest.source)}
     with opened_run(replace(place, allowance=terms.allowance), identity) as run:
         for row in recipe.rows:
             results = []

@@ -15,7 +15,7 @@ from skipless.data.sources import Source
 from skipless.deploy import bundle
 from skipless.deploy.export import Exported
 from skipless.errors import InputError
-from skipless.files import write_bytes, write_json
+from skipless.files import as_json, write_all
 from skipless.graph.anatomy import Anatomy
 from skipless.narrowing.allocation import Chip, even_plan
 from skipless.narrowing.plan import blank_student
@@ -66,17 +66,14 @@ def write_files(folder: Path, files: dict[str, bytes], report: Report, earlier: 
             kept |= {name: (folder / name).read_bytes() for name in names}
     report["folder"] = str(folder)
     conclude(report)
-    files = files | bundle.bundle(kept | files, about) | {PAGE_FILE: page(report)}
-    if MODEL_FILE in files:  # An export must leave a finished run finished, whenever it is stopped.
-        (folder / REPORT_FILE).unlink(missing_ok=True)
+    files = files | bundle.bundle(kept | files, about) | {PAGE_FILE: page(report), REPORT_FILE: as_json(report)}
+    # An export must leave a finished run finished, whenever it is stopped.
+    outdated = [folder / REPORT_FILE, folder / PAGE_FILE] if MODEL_FILE in files else []
     for name in DERIVED:
         if name not in kept | files and (folder / name).exists():
             say(f"{folder / name} no longer matches the run, and is removed. skipless export writes it again.")
-            for path in (folder / name, *folder.glob(f"{bundle.FOLDER}/{name}.*put.npy")):
-                path.unlink()
-    for name, content in files.items():
-        write_bytes(folder / name, content)
-    write_json(folder / REPORT_FILE, report)
+            outdated += [folder / name, *folder.glob(f"{bundle.FOLDER}/{name}.*put.npy")]
+    write_all({folder / name: content for name, content in files.items()}, outdated)
 
 
 def data_facts(source: Source, splits: Splits) -> dict[str, Any]:

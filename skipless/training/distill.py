@@ -18,7 +18,6 @@ from skipless.nn.joints import gates_in
 from skipless.nn.modes import noise_like, relative_error
 from skipless.reports.figures import add_comparison
 from skipless.scores import can_tell, compare
-from skipless.training import regimes
 from skipless.training.clock import Stopwatch
 from skipless.training.console import console
 from skipless.training.delivery import (
@@ -30,7 +29,6 @@ from skipless.training.delivery import (
     same_size_network,
     write_run,
 )
-from skipless.training.feed import Feed
 from skipless.training.finetune import finetune
 from skipless.training.hardware import logits_of, outputs_of
 from skipless.training.job import Job, check_on_data, checked_job
@@ -54,7 +52,8 @@ def distill(options: DistillOptions) -> dict[str, Any]:
     with opened_run(options, job.identity) as run:
         with run.shared() as run:
             if options.finetune and job.source and job.splits:
-                finetune(job.teacher.model, job.teacher.head, job.splits, options.flip and job.source.mirrors, run)
+                feed = options.feed(job.splits.fit, job.source.mirrors)
+                finetune(job.teacher.model, job.teacher.head, job.splits, feed, run)
                 check_on_data(job, job.splits)
                 job.take_teacher()
                 teacher_file = job.exported(job.teacher.model)
@@ -80,7 +79,7 @@ def _best_student(job: Job, run: Run) -> tuple[Outcome, str]:
         few = f"{len(splits.choose)} held-out images are too few to show a loss within {options.max_drop:g}"
         return Outcome(None), f"{few}, so this is the exact conversion and no training was done."
     mirror = options.flip and job.source.mirrors and ranks.first(tolerates_mirroring(job.teacher, splits.fit))
-    feed = Feed(splits.fit, regimes.batch_size(splits.fit.small, options.init == "dirac"), mirror)
+    feed = options.feed(splits.fit, mirror, options.init == "dirac")
     answers = logits_of(job.anatomy.model, splits.choose)[0]
     wishes = (options.seed, options.chip, options.drop_gates)
     lesson = Lesson(job.anatomy, options.specs, options.init, feed, splits.choose, answers, run, *wishes)

@@ -26,7 +26,7 @@ SHARE = 0.25  # Of the students' allowance, and on top of it.
 GOOD_ENOUGH = 99.0
 
 
-def finetune(model: nn.Module, head: Head, splits: Splits, mirror: bool, run: Run) -> None:
+def finetune(model: nn.Module, head: Head, splits: Splits, feed: Feed, run: Run) -> None:
     """Fit the new head on frozen features, then everything; keep whichever does better on held-out images."""
     path = run.checkpoint("teacher.pt")
     state = read_progress(path)
@@ -40,7 +40,6 @@ def finetune(model: nn.Module, head: Head, splits: Splits, mirror: bool, run: Ru
     say(f"Teacher with a new last layer: {score:.1f}% on held-out training images.")
     if score < GOOD_ENOUGH:
         clock = Clock(Spent(**state["spent"]), Spent(), replace(run.allowance, amount=SHARE * run.allowance.amount))
-        feed = Feed(splits.fit, regimes.batch_size(splits.fit.small), mirror)
 
         def save(live: dict[str, Any]) -> None:
             stored = {"live": live["weights"], "optimiser": live["optimiser"], "spent": asdict(clock.spent)}

@@ -128,7 +128,7 @@ class _Pace(pl.Callback):
             self.write_logs(trainer, outputs["loss"])
         trainer.should_stop = done or bool(diverged)
         self.look()
-        if now > self.saved + CHECKPOINT_SECONDS:
+        if done or now > self.saved + CHECKPOINT_SECONDS:
             self.save_if_finite(task)
             self.saved = now
         self.ticked = time.perf_counter()
@@ -145,8 +145,13 @@ class _Pace(pl.Callback):
             self.save_if_finite(task)
 
     def save_if_finite(self, task: nn.Module) -> None:
-        if all(parameter.isfinite().all() for parameter in task.parameters()):
+        if _is_finite(task):
             self.save()
+
+
+def _is_finite(task: nn.Module) -> bool:
+    statistics = [buffer for name, buffer in task.named_buffers() if ".running_" in name]
+    return all(values.isfinite().all() for values in (*task.parameters(), *statistics))
 
 
 def fit(
@@ -170,4 +175,4 @@ def fit(
             raise KeyboardInterrupt from stop
     placed(steps.network).eval().zero_grad()
     ranks.agree(steps.buffers())  # Each rank's last batch has moved its BatchNorm statistics.
-    return not ranks.largest(pace.diverged)[0]
+    return not ranks.largest(pace.diverged or not _is_finite(steps))[0]

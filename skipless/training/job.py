@@ -26,8 +26,9 @@ from skipless.narrowing.warm_start import stood_in_for
 from skipless.scores import can_tell
 from skipless.training.console import say
 from skipless.training.hardware import best_device, placed
+from skipless.training.identity import data_identity, weights_digest
 from skipless.training.options import DistillOptions
-from skipless.training.run_folder import check_out, weights_digest
+from skipless.training.run_folder import check_out
 from skipless.training.subject import matched_classes
 from skipless.training.teacher_check import check_teacher, sample_of
 from skipless.zoo.heads import reset_head
@@ -117,7 +118,7 @@ def _identity(options: DistillOptions, teacher: Classifier, source: Source | Non
     return {
         "command": "distill",
         "teacher": weights_digest(teacher.model),
-        "set of images": source and source.digest(),
+        **data_identity(source),
         "preprocessing": teacher.preprocessing.as_dict(),
         "--budget": options.budget,
         "--init": options.init,

@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from skipless.conversion import chip_for
+from skipless.data.images import Images
 from skipless.methods.combining import Spec
 from skipless.narrowing.allocation import Chip
+from skipless.training import regimes
 from skipless.training.clock import Allowance
 from skipless.training.cluster import Cluster
+from skipless.training.feed import Feed
 from skipless.training.shipping import Shipping
 from skipless.zoo.models import ModelOptions
 
@@ -24,11 +27,15 @@ class RunOptions:
     methods: tuple[str, ...] = ()
     shipping: Shipping = field(default_factory=Shipping)
     cluster: Cluster = field(default_factory=Cluster)
+    batch_size: int | None = None
     budget: float | None = None
 
     @property
     def specs(self) -> list[Spec]:
         return [(name, {}) for name in self.methods]
+
+    def feed(self, images: Images, mirror: bool, published: bool = False) -> Feed:
+        return Feed(images, self.batch_size or regimes.batch_size(images.small, published), self.flip and mirror)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def _model(value: Any) -> Any:
 
 
 Model = Annotated[str, BeforeValidator(_model)]
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1, le=10**12)]
 Seeds = Annotated[
     list[Annotated[int, Field(ge=0, le=2**32)]], BeforeValidator(_listed), Field(min_length=1, max_length=100)
 ]

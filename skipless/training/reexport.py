@@ -12,6 +12,7 @@ from skipless.data.sources import find_data
 from skipless.deploy import bundle
 from skipless.deploy.export import to_onnx
 from skipless.errors import InputError, gist
+from skipless.files import check_writable
 from skipless.reports import figures
 from skipless.reports.advice import hardware_misses
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report
@@ -29,10 +30,13 @@ def export_run(folder: Path, shipping: Shipping, out: Path | None, data: str | N
     names = (bundle.ONNX_FILE, *DERIVED, bundle.FOLDER, REPORT_FILE, PAGE_FILE)
     if taken := [path for path in (home / name for name in names) if not own and path.exists()]:
         raise InputError(f"{taken[0]} exists, and was not changed. Give --out a new folder.")
+    check_writable(home)
     if data is not None and not shipping.int8:
         raise InputError("--data is for calibrating and scoring INT8. Add --int8, or drop it.")
     with locked(folder) if own else nullcontext(), console.status("Writing and verifying the files"):
         model, about = load_with_about(folder)
+        if "preprocessing" not in about:
+            raise InputError(f"{folder / MODEL_FILE} is not the run's own. Write it again with --resume.")
         preprocessing = Preprocessing.from_dict(about["preprocessing"])
         file = to_onnx(model, preprocessing.example(), shipping.opset, about)
         floats = {"teacher": (folder / TEACHER_FILE).read_bytes()} if "teacher" in report else {}

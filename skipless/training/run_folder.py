@@ -1,8 +1,8 @@
 """A run's folder: never an earlier run's unless resumed, and held by one process at a time."""
 
-import hashlib
 import itertools
 import json
+import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from torch import nn
 
 from skipless import ranks
 from skipless.errors import InputError, gist
-from skipless.files import RUNS, fresh_folder, write_json
+from skipless.files import RUNS, check_writable, fresh_folder, write_json
 from skipless.training.clock import Allowance
 from skipless.training.cluster import Cluster
 from skipless.training.console import say
+from skipless.training.identity import SINCE_FORMAT_3
 from skipless.training.options import RunOptions
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SETTINGS_FILE = "run.json"
 DEFAULT_ALLOWANCE = Allowance(600, "seconds")
 
@@ -30,6 +30,10 @@ class Run:
     folder: Path
     allowance: Allowance
     cluster: Cluster
+
+    @property
+    def resuming(self) -> str:
+        return f"--resume --out {shlex.quote(str(self.folder))}"
 
     def checkpoint(self, name: str) -> Path:
         return self.folder / "checkpoints" / name
@@ -51,13 +55,11 @@ def check_out(options: RunOptions) -> None:
     out = options.out
     if not options.cluster.leads:
         return
+    check_writable(out or RUNS)
     if out is None:
         if options.resume and not _earlier_runs(options):
             raise InputError(f"There is no {RUNS}/{options.model.short_name}-N to resume. Name the run with --out.")
         return
-    blocking = next(path for path in (out, *out.resolve().parents) if path.exists())
-    if not blocking.is_dir():
-        raise InputError(f"{blocking} is a file. Give --out a new folder.")
     resumable = (out / SETTINGS_FILE).exists()
     if (
         out.exists()
@@ -74,14 +76,9 @@ def opened_run(options: RunOptions, identity: dict[str, Any]) -> Iterator[Run]:
     if not options.cluster.leads:
         yield Run(Path(), DEFAULT_ALLOWANCE, options.cluster)
         return
-    folder = options.out or (_earlier_runs(options)[-1] if options.resume else None)
-    try:
-        folder = folder or _fresh_folder(options)
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = locked(folder)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder or RUNS}: {gist(error)}. Give another --out.") from error
-    with lock:
+    folder = options.out or (_earlier_runs(options)[-1] if options.resume else _fresh_folder(options))
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
         check_out(options)  # Another run may have finished here meanwhile.
         identity = json.loads(json.dumps(identity))
         allowance = options.allowance or DEFAULT_ALLOWANCE
@@ -94,10 +91,15 @@ def opened_run(options: RunOptions, identity: dict[str, Any]) -> Iterator[Run]:
             folder / SETTINGS_FILE,
             {"format_version": FORMAT_VERSION, "identity": identity, "allowance": asdict(allowance)},
         )
+        run = Run(folder, allowance, options.cluster)
         try:
-            yield Run(folder, allowance, options.cluster)
+            yield run
         except KeyboardInterrupt:
-            say(f"Stopped. To go on, run the same command with --resume --out {folder}")
+            say(f"Stopped. To go on, run the same command with {run.resuming}")
+            raise
+        except Exception as error:
+            if not isinstance(error, InputError):
+                error.add_note(f"The last checkpoint is kept. To go on, run the same command with {run.resuming}")
             raise
 
 
@@ -106,13 +108,6 @@ def locked(folder: Path) -> AbstractContextManager[Any]:
         return FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
         raise InputError(f"Another skipless is running in {folder}. Wait for it, or give another --out.") from None
-
-
-def weights_digest(model: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for value in model.state_dict().values():
-        digest.update(value.detach().cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()[:16]
 
 
 def _earlier_allowance(folder: Path, identity: dict[str, Any]) -> Allowance:
@@ -127,6 +122,8 @@ def _earlier_allowance(folder: Path, identity: dict[str, Any]) -> Allowance:
         raise InputError(f"A newer skipless made {folder}. Upgrade to resume it.")
     if version == 1:
         earlier["--method"] = ["residual-distillation"] if earlier["command"] == "distill" else []
+    if version < 3:
+        earlier |= {name: identity.get(name) for name in SINCE_FORMAT_3}
     for name, value in identity.items():
         if earlier.get(name) != value:
             values = f" ({earlier.get(name)}, now {value})" if name.startswith("--") else ""

@@ -1,5 +1,6 @@
 """A comparison's results as JSON, a table and curves."""
 
+import io
 import re
 import statistics
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
-from skipless.files import atomic, write_bytes, write_json
+from skipless.files import as_json, write_all
 from skipless.training.recipe import Row
 
 FORMAT_VERSION = 1
@@ -29,10 +30,11 @@ def write_standings(folder: Path, standings: Standings) -> Standings:
     titles, *rows = standings["table"]
     lines = [titles, ["---", *["--:"] * (len(titles) - 1)], *([_escaped(row[0]), *row[1:]] for row in rows)]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    write_bytes(folder / TABLE_FILE, f"{text}\n{standings['note']}\n\n![Curves]({CURVES_FILE})\n".encode())
-    with rc_context({"text.parse_math": False}), atomic(folder / CURVES_FILE) as scratch:
-        _curves(standings).savefig(scratch, format="png", dpi=110)
-    write_json(folder / RESULTS_FILE, standings)
+    with rc_context({"text.parse_math": False}):
+        _curves(standings).savefig(curves := io.BytesIO(), format="png", dpi=110)
+    table = f"{text}\n{standings['note']}\n\n![Curves]({CURVES_FILE})\n".encode()
+    files = {TABLE_FILE: table, CURVES_FILE: curves.getvalue(), RESULTS_FILE: as_json(standings)}
+    write_all({folder / name: content for name, content in files.items()})
     return standings
 
 

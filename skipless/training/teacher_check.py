@@ -1,6 +1,8 @@
 """Checking a teacher on the user's images, since every figure is relative to it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +10,8 @@ from torch import Tensor
 from skipless.data.images import Images
 from skipless.data.preprocessing import IMAGENET, for_channels, listed
 from skipless.errors import InputError
-from skipless.nn.modes import evaluating
+from skipless.nn.modes import evaluating, watching
+from skipless.nn.norms import Norm
 from skipless.nn.precision import quickly
 from skipless.scores import accuracy, compare
 from skipless.training.hardware import best_device, logits_of, outputs_of, placed
@@ -23,10 +26,11 @@ COMMON_NORMALISATIONS = (
     ((0.1307,), (0.3081,)),  # MNIST
 )
 CLEARLY = 3.0  # Points, and standard errors.
+STRANGE = 0.6
 
 
-def sample_of(images: Images) -> Images:
-    count = min(len(images), 1000 if images.small else 128)
+def sample_of(images: Images, most: int | None = None) -> Images:
+    count = min(len(images), most or (1000 if images.small else 128))
     return images.part(torch.arange(count) * len(images) // max(1, count))
 
 
@@ -36,6 +40,8 @@ def check_teacher(teacher: Classifier, images: Images) -> float | None:
     if not logits.isfinite().all():
         raise InputError("The teacher's outputs are not finite on these images. Check --weights, --mean and --std.")
     if labels is None:
+        if teacher.guessed:
+            _check_statistics(teacher, images)
         return None
     score, chance = accuracy(logits, labels), 100 / logits.shape[1]
     if score < 100 - CLEARLY:
@@ -58,15 +64,50 @@ def tolerates_mirroring(teacher: Classifier, images: Images) -> bool:
     return accuracy(mirrored, plain.argmax(1)) >= 60
 
 
+def _normalised_otherwise(images: Images) -> Iterator[Images]:
+    own = images.preprocessing
+    for mean, std in COMMON_NORMALISATIONS:
+        view = images.part(slice(None))
+        view.preprocessing = replace(own, mean=for_channels(mean, len(own.mean)), std=for_channels(std, len(own.mean)))
+        if view.preprocessing != own:
+            yield view
+
+
+def _check_statistics(teacher: Classifier, images: Images) -> None:
+    """Without labels, the first BatchNorm still remembers what it was given in training."""
+    norms = (each for each in teacher.model.modules() if isinstance(each, Norm) and each.running_var is not None)
+    if (norm := next(norms, None)) is None:
+        return
+    images, own = sample_of(images, 128 if images.small else 32), images.preprocessing
+    if (usual := _strangeness(teacher, norm, images)) <= STRANGE:
+        return
+    trials = [(_strangeness(teacher, norm, view), view.preprocessing) for view in _normalised_otherwise(images)]
+    least, other = min(trials, key=lambda trial: trial[0])
+    if least < usual / 2:
+        raise InputError(
+            f"The model states no normalisation, and its BatchNorm statistics do not fit ImageNet's on these images. "
+            f"They fit --mean {listed(other.mean)} --std {listed(other.std)}. Add the values that it was trained with: "
+            f"ImageNet's are --mean {listed(own.mean)} --std {listed(own.std)}."
+        )
+
+
+def _strangeness(teacher: Classifier, norm: Any, images: Images) -> float:
+    """The typical channel's shift, in deviations, plus the logarithm of its change of scale."""
+    seen: list[Tensor] = []
+    with watching([norm], lambda _, inputs, __: seen.append(inputs[0].movedim(1, 0).flatten(1).clone())):
+        logits_of(teacher.model, images)
+    if not seen:
+        return 0.0
+    variance, mean = torch.var_mean(torch.cat(seen, 1), 1)
+    deviation, stored = (variance + norm.eps).sqrt(), (norm.running_var + norm.eps).sqrt()
+    return ((mean - norm.running_mean).abs() / stored + (deviation / stored).log().abs()).median().item()
+
+
 def _check_normalisation(teacher: Classifier, images: Images, logits: Tensor, labels: Tensor) -> None:
     own, trials = images.preprocessing, []
-    for mean, std in COMMON_NORMALISATIONS:
-        other = replace(own, mean=for_channels(mean, len(own.mean)), std=for_channels(std, len(own.mean)))
-        if other != own:
-            view = images.part(slice(None))
-            view.preprocessing = other
-            with quickly(best_device()):
-                trials.append((compare(logits, logits_of(teacher.model, view)[0].float(), labels), other))
+    for view in _normalised_otherwise(images):
+        with quickly(best_device()):
+            trials.append((compare(logits, logits_of(teacher.model, view)[0].float(), labels), view.preprocessing))
     best, other = min(trials, key=lambda trial: trial[0].drop)
     chance = 100 / logits.shape[1]
     if -best.drop > CLEARLY * max(1.0, best.standard_error) and accuracy(logits, labels) - best.drop > chance + 20:

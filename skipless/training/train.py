@@ -27,6 +27,7 @@ from skipless.training.delivery import add_utilisation, data_facts, run_report, 
 from skipless.training.feed import Feed
 from skipless.training.finetune import fit_head
 from skipless.training.hardware import best_device, outputs_of, placed
+from skipless.training.identity import data_identity, model_identity
 from skipless.training.options import RunOptions
 from skipless.training.run_folder import Run, check_out, opened_run
 from skipless.training.subject import model_for
@@ -59,11 +60,12 @@ def train(options: RunOptions) -> dict[str, Any]:
         "--model": options.model.name,
         "--method": sorted(options.methods),
         "--budget": options.budget,
-        "set of images": source.digest(),
+        **model_identity(options.model, classifier.model),
+        **data_identity(source),
         "preprocessing": classifier.preprocessing.as_dict(),
     }
     with opened_run(options, identity) as run:
-        feed = Feed(splits.fit, regimes.batch_size(splits.fit.small), options.flip and source.mirrors)
+        feed = options.feed(splits.fit, source.mirrors)
         watch.lap("checking")
         with run.shared() as run:
             if method is not None and method.warm and classifier.new_head:  # A warm start's steps are too small for it.
@@ -123,7 +125,8 @@ def _fit(network: nn.Module, method: Method | None, feed: Feed, run: Run, seed: 
     course = Course("Training", placed(network), method, regime, feed, clock, *where, state.get("curve", []))
     if not course.run(state, save):
         raise InputError(
-            "The loss stopped being finite. Check --mean and --std, and that the model has normalisation layers."
+            "The loss stopped being finite. Check --mean and --std, and that the model has normalisation layers. Or go "
+            f"on from the last finite checkpoint, with another --seed or --precision 32-true and {run.resuming}"
         )
     save(course.live())
     return (network if method is None else method.convert(network)), course

@@ -41,6 +41,7 @@ class Classifier:
     preprocessing: Preprocessing
     classes: list[str] | None
     new_head: bool = False  # Its last layer is not the one that its weights came with.
+    guessed: bool = False  # Neither the model nor the user has stated its normalisation.
 
     @property
     def outputs(self) -> int:
@@ -61,7 +62,9 @@ def open_model(options: ModelOptions, source: Source | None, pretrained: bool) -
     else:
         built = _with_weights(options, options.weights)
     preprocessing = _preprocessing(options, built, source)
-    return Classifier(_for_channels_last(built.model.float().cpu().eval(), preprocessing), preprocessing, built.classes)
+    model = _for_channels_last(built.model.float().cpu().eval(), preprocessing)
+    guessed = not (options.mean or options.std or "mean" in built.preprocessing)
+    return Classifier(model, preprocessing, built.classes, guessed=guessed)
 
 
 def has_weights(options: ModelOptions) -> bool:

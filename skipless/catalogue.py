@@ -1,0 +1,22 @@
+"""Every method: its name for `--method` and recipes, and its class, after which its callback is named."""
+
+# As text, so that `skipless --help` can list them without waiting for torch.
+CATALOGUE = {
+    "residual-distillation": "residual_distillation.ResidualDistillation",
+    "phase-out": "phase_out.PhaseOut",
+    "dirac": "dirac.Dirac",
+    "repvgg": "repvgg.RepVGG",
+    "qarepvgg": "repvgg.QARepVGG",
+    "merged-repvgg": "repvgg.MergedRepVGG",
+    "kd": "kd.KD",
+    "lit": "lit.LIT",
+    "tailor": "tailor.Tailor",
+    "cut": "cut.Cut",
+    "neural-rejuvenation": "resizing.NeuralRejuvenation",
+    "network-slimming": "resizing.NetworkSlimming",
+    "morphnet": "resizing.MorphNet",
+    "l1-pruning": "resizing.L1Pruning",
+    "random-out": "resizing.RandomOut",
+    "magnitude-pruning": "masking.MagnitudePruning",
+    "dsd": "masking.DSD",
+}
