@@ -34,6 +34,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=3000)
 
 NETWORKS = Path(__file__).with_name("networks.py")
 

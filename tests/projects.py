@@ -1,6 +1,7 @@
 """Lightning projects as users write them, and every way to add skipless to one."""
 
 import copy
+import re
 
 import lightning.pytorch
 import networks
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import skipless
+from skipless.methods.combining import METHODS
 from skipless.scores import accuracy
 
 # Each case's callbacks. Those that end in "random" start from an untrained network.
@@ -35,6 +37,10 @@ CASES = {
     "residual-distillation random": lambda teacher: [skipless.ResidualDistillation(teacher)],
     "phase-out+repvgg random": lambda _: [skipless.PhaseOut(per="network"), skipless.RepVGG()],
 }
+# A new method joins by itself, unless it is a setting of one of those.
+_SETTINGS = {"network-slimming", "morphnet", "random-out", "dsd"}
+for name in sorted(METHODS.keys() - _SETTINGS - {name for case in CASES for name in re.split("[+ ]", case)}):
+    CASES[name] = lambda _, name=name: [getattr(skipless, METHODS[name].__name__)()]
 
 
 def start(case, trained):

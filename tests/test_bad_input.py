@@ -67,6 +67,13 @@ def test_the_wrong_normalisation(cli, teacher):
     assert_refused(result, "another normalisation", "--mean 0.4")
 
 
+def test_without_labels_batch_norm_tells_the_wrong_normalisation(cli, teacher, trained):
+    (stem, kernel), *_ = trained.state_dict().items()
+    torch.save(trained.state_dict() | {stem: kernel / (255 * 0.226)}, "w.pt")  # As if it had been trained on bytes.
+    result = cli("distill", *teacher, "--weights", "w.pt", "--data", "digits", "--ignore-labels")
+    assert_refused(result, "BatchNorm statistics", "--mean 0,0,0 --std 0.003922")
+
+
 def test_data_that_cannot_be_used(cli, teacher, digit_folders):
     Path("empty/train").mkdir(parents=True)
     for digit in "012":

@@ -1,5 +1,6 @@
 import copy
 import csv
+import inspect
 import logging
 import pickle
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import skipless
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
+from skipless.methods.combining import METHODS
 from skipless.nn.modes import relative_error
 from skipless.scores import accuracy
 
@@ -226,3 +228,36 @@ def test_batch_norm_statistics_keep_up_with_the_weights(validated, network, digi
     assert (
         torch.equal(module.network.stem[0][1].running_mean, frozen) and module.network.blocks[0].norm1.momentum == 0.1
     )
+
+
+def test_weights_come_from_the_residual_modules_checkpoint(trained, digits, tmp_path):
+    torch.save({"state_dict": Module(trained).state_dict()}, tmp_path / "residual.ckpt")
+    path = None
+    for epochs in (1, 2):  # The second goes on from the first.
+        callback = skipless.ResidualDistillation(weights=str(tmp_path / "residual.ckpt"))
+        (fitter := trainer([callback], max_epochs=epochs)).fit(
+            Module(networks.Small()), loader(digits[0]), ckpt_path=path
+        )
+        fitter.save_checkpoint(path := tmp_path / "plain.ckpt")
+        assert accuracy(callback.plain_model()(digits[1][0]), digits[1][1]) > 90
+
+
+def test_an_optimiser_made_beforehand_gives_the_student_its_networks_step_size(network, digits):
+    module = Module(network)
+    module.head = torch.nn.Linear(1, 1)
+    groups = [{"params": module.head.parameters(), "lr": 1.0}, {"params": network.parameters()}]
+    optimiser = torch.optim.SGD(groups, 1e-4)
+    module.configure_optimizers = lambda: optimiser
+    trainer([skipless.Dirac()], max_epochs=1).fit(module, loader(digits[0]))
+    assert set(module.network.parameters()) <= set(optimiser.param_groups[1]["params"])
+
+
+def test_every_method_is_a_callback_with_its_options_and_has_a_card():
+    cards = (Path(__file__).parent.parent / "docs/methods/README.md").read_text(encoding="utf-8")
+    for name, kind in METHODS.items():
+        callback = getattr(skipless, kind.__name__)
+        assert callback().method.names == [name] and f"`{name}`" in cards
+        assert inspect.signature(callback).parameters.keys() >= kind().options().keys()
+    assert pickle.loads(pickle.dumps(skipless.KD(None, 0.5, temperature=2))).method.options()["budget"] == 0.5
+    with pytest.raises(skipless.InputError, match="Did you mean temperature"):
+        skipless.KD(temprature=2)

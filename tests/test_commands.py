@@ -12,8 +12,9 @@ import onnx
 import pytest
 import timm
 import torch
-from conftest import NETWORKS
+from conftest import NETWORKS, linked
 from networks import randomised
+from PIL import Image
 
 import skipless
 from skipless.checkpoint.progress import read_progress
@@ -95,6 +96,30 @@ def test_unlabelled_images_give_an_estimate(cli, teacher, digit_folders):
     assert report["result"]["accuracy"] is None and report["basis"]["drop"] == "estimated"
     assert report["comparison"]["agreement"] > 90 and report["data"]["unreadable"] == [str(Path("flat/broken.jpg"))]
     assert any(line.startswith("It agrees") and "probably seen" in line for line in report["summary"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are not UTF-8")
+def test_an_untidy_folder_gives_what_a_clean_one_does(cli, teacher, digit_folders):
+    clean = linked(digit_folders, Path("clean"), 12)
+    shutil.rmtree("clean/val/4")
+    savers = [
+        ("PNG", lambda image: image.convert("RGBA"), {}),
+        ("Bmp", lambda image: image.convert("P"), {}),
+        ("TIF", lambda image: image.convert("CMYK"), {}),
+        ("webp", lambda image: image, {"lossless": True}),
+    ]
+    for number, path in enumerate(clean.glob("*/*/*")):
+        (suffix, change, options), (_, part, digit, _) = savers[number % 4], path.parts
+        (folder := Path("my photos", part.title(), f"{digit} caf\udce9")).mkdir(parents=True, exist_ok=True)
+        change(Image.open(path)).save(folder / f"{path.stem}.é 1.{suffix}", **options)
+        for clutter in (".DS_Store", "Thumbs.db", "notes.txt", "._1.png"):
+            (folder / clutter).write_text("clutter")
+    (folder.parents[1] / "Val/0 caf\udce9/caf\udce9.jpg").write_text("no picture")
+    words = ["convert", *teacher[1:], "--budget", 1, "--max-drop", 100, "--data"]
+    assert "1 unreadable" in cli(*words, "my photos", "--out", "untidy").out
+    untidy = json.loads(Path("untidy/report.json").read_bytes())
+    assert untidy["comparison"] == cli(*words, clean, "--json").json["comparison"]
+    assert Path(untidy["data"]["unreadable"][0]).exists() and Path("my photos/Train", untidy["classes"][4]).is_dir()
 
 
 def subset(digit_folders, names):

@@ -131,6 +131,7 @@ def shallow(path):
     return re.sub(r"(?m)^model: (?!diracnet).*", f"model: {model}", path.read_text(encoding="utf-8"))
 
 
+@pytest.mark.journey
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("papers/*.yaml")), ids=lambda path: path.stem)
 def test_every_papers_small_version_runs(cli, path, digit_folders, tmp_path):
     whole, data = RecipeFile(path).recipe, linked(digit_folders, tmp_path / "few", 4)

@@ -67,6 +67,19 @@ def test_unreadable_pictures_are_named_and_left_out(tmp_path, cache):
     assert images.decoder.unreadable == [str(tmp_path / "a/broken.png")] and len(images.readable()) == 2
 
 
+def test_pictures_whose_values_or_format_are_unknown_are_named(tmp_path):
+    write(tmp_path / "good.png")
+    Image.fromarray((GREY / 255).astype(np.float32)).save(tmp_path / "float.tif")
+    (tmp_path / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    images = Images(find_data(str(tmp_path)).train, TINY, None).readable(3)
+    assert images.decoder.unreadable == [str(tmp_path / name) for name in ("float.tif", "phone.HEIC")]
+
+
+def test_classes_that_differ_only_in_case_stay_apart():
+    for known in (None, ["A", "B", "a"]):
+        assert match_classes(["A", "B", "a"], known, 3, False).index(["A", "a", "b"]) == {"A": 0, "a": 2, "b": 1}
+
+
 def test_splits_share_no_image(digit_folders):
     splits = split(find_data(str(digit_folders / "train")), TINY, None, 0.1, 1000)
     members = torch.cat([part.members for part in (splits.fit, splits.choose, splits.quote)])

@@ -262,7 +262,7 @@ def test_an_export_that_cannot_be_honoured_changes_nothing(cli, run, words, phra
 def test_int8_needs_images_and_ethos_the_extra(cli, teacher, monkeypatch):
     assert_refused(cli("distill", *teacher, "--int8"), "Add --data")
     monkeypatch.setitem(sys.modules, "ethosu", None)  # As if it were not installed.
-    assert_refused(cli("distill", *teacher, "--data", "digits", "--target", ETHOS), 'pip install ".[npu]"')
+    assert_refused(cli("distill", *teacher, "--data", "digits", "--target", ETHOS), "pip install 'skipless[npu]'")
 
 
 def test_train_ships_too(cli):

@@ -1,4 +1,5 @@
 import argparse
+import copy
 import json
 import subprocess
 import sys
@@ -88,6 +89,18 @@ def test_weights_as_training_scripts_save_them(trained, tmp_path, saved):
     torch.save(saved(trained.state_dict()), tmp_path / "weights.CKPT")
     teacher = open_teacher(ModelOptions(SMALL, tmp_path / "weights.CKPT"), None)
     assert torch.equal(teacher.model(EXAMPLE), trained(EXAMPLE))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_weights_that_were_saved_on_a_gpu(trained, tmp_path, monkeypatch, dtype):
+    halved = copy.deepcopy(trained).to(dtype)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:3")
+        torch.save(halved.state_dict(), tmp_path / "w.pt")
+    assert b"cuda:3" in (tmp_path / "w.pt").read_bytes()
+    assert torch.equal(
+        open_teacher(ModelOptions(SMALL, tmp_path / "w.pt"), None).model(EXAMPLE), halved.float()(EXAMPLE)
+    )
 
 
 def test_the_number_of_classes_comes_from_the_weights(tmp_path):

@@ -1,5 +1,6 @@
 """The commands. Each imports torch only when it runs, so that `--help` is instant."""
 
+import io
 import json
 import logging
 import signal
@@ -287,6 +288,8 @@ def _finish(result: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any
 
 def main(words: list[str] | None = None) -> None:
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A user's file name must not fail the summary of a finished run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop counts as Ctrl-C.
     try:
         app(shared.join_values(sys.argv[1:] if words is None else words), prog_name="skipless")

@@ -40,8 +40,7 @@ class Compiled:
 def require_vela() -> None:
     if not all(map(importlib.util.find_spec, ("ethosu", "ai_edge_litert"))):
         raise InputError(
-            "An Ethos-U target needs Arm's Vela compiler and a TFLite interpreter. In skipless's folder, run: "
-            'pip install ".[npu]"'
+            "An Ethos-U target needs Arm's Vela compiler and a TFLite interpreter. Run pip install 'skipless[npu]'."
         )
 
 
@@ -82,7 +81,7 @@ def _cpu_operators(output: str) -> list[str]:
     count = re.search(r"^CPU operators = (\d+)", output, re.MULTILINE)
     if count is None:
         raise InputError(
-            'Vela did not say what it left on the CPU. Install the supported version: pip install ".[npu]"'
+            "Vela did not say what it left on the CPU. Run pip install 'skipless[npu]' for the supported version."
         )
     named = re.findall(r"^\s+CPU: (\S+ = \S+)", output, re.MULTILINE)
     return named + ["unnamed"] * (int(count[1]) - len(named))
