@@ -135,11 +135,11 @@ def digits():
     return [(preprocessing.normalise(pixels).contiguous(), labels) for pixels, labels in parts]
 
 
-def fitted_on(model, digits):
+def fitted_on(model, digits, steps=400):
     x, y = digits[0]
     optimiser = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-2, total_steps=400)
-    for _ in range(400):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-2, total_steps=steps)
+    for _ in range(steps):
         chosen = torch.randint(len(x), (64,))
         optimiser.zero_grad()
         F.cross_entropy(model(x[chosen]), y[chosen]).backward()

@@ -118,6 +118,7 @@ def test_an_untidy_folder_gives_what_a_clean_one_does(cli, teacher, digit_folder
     words = ["convert", *teacher[1:], "--budget", 1, "--max-drop", 100, "--data"]
     assert "1 unreadable" in cli(*words, "my photos", "--out", "untidy").out
     untidy = json.loads(Path("untidy/report.json").read_bytes())
+    assert "caf?.jpg</li>" in Path("untidy/report.html").read_text(encoding="utf-8")
     assert untidy["comparison"] == cli(*words, clean, "--json").json["comparison"]
     assert Path(untidy["data"]["unreadable"][0]).exists() and Path("my photos/Train", untidy["classes"][4]).is_dir()
 

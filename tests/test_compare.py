@@ -83,6 +83,15 @@ def test_resuming_runs_only_what_is_missing(cli, monkeypatch):
     assert (trial["steps"], trial["skips"], trial["curve"][:2]) == (30, 0, stopped["curve"])
 
 
+def test_resuming_notices_that_a_models_code_has_changed(cli):
+    words = ["compare", recipe("model: own.py:build\ndata: digits\nsteps: 1\nrows: [{}]"), "--out", "run", "--resume"]
+    sizes = []
+    for width in (4, 12):
+        Path("own.py").write_text(f"import networks\nbuild = lambda: networks.Small(width={width})")
+        sizes.append(cli(*words, "--json").json["rows"][0]["trials"][0]["parameters"])
+    assert sizes[0] < sizes[1]
+
+
 @pytest.mark.parametrize(
     ("text", "line", "phrase"),
     [

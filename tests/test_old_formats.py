@@ -1,14 +1,17 @@
-"""Runs and checkpoints that skipless 0.1.0 and 0.2.0 wrote, of `networks.preactivated` on the digits."""
+"""Runs and checkpoints that skipless 0.1.0, 0.2.0 and 0.3.0 wrote, of `networks.preactivated` on the digits."""
 
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 import torch
 from projects import Module, loader, trainer
 
 import skipless
+from skipless.deploy.runtime import Session
 
 SAMPLES = Path(__file__).parent / "samples/format-1"
 
@@ -62,3 +65,37 @@ def test_format_2_loads_and_trains_on(cli):
     words = "--budget 1 --data digits --out warm --resume --epochs 2 --json"
     report = cli("distill", "--teacher", SAMPLES / "train", *words.split()).json
     assert report["training"]["epochs"] == pytest.approx(2) and report["result"]["accuracy"] > 80
+
+
+def test_format_3_loads_and_trains_on(cli):
+    shutil.copytree(SAMPLES.with_name("format-3"), ".", dirs_exist_ok=True)
+    shutil.copytree(SAMPLES / "train", "train")
+    module, x = Module(skipless.load("train")), torch.linspace(-1, 1, 192).view(1, 3, 8, 8)
+    skipless.load_checkpoint(module, "resized.ckpt")
+    for network in (module.eval().network, skipless.load("resized.ckpt")):
+        assert network(x)[0, :3].tolist() == pytest.approx([-2.5273, 4.9707, -2.8187], abs=1e-3)
+
+    before, after = stored("compared/results.json"), cli("compare", "recipe.yaml", "--out", "compared", "--resume")
+    assert after.status == 0 and stored("compared/results.json")["rows"] == before["rows"]
+
+    before, exported = stored("resized/report.json"), cli("export", "resized", "--out", "again", "--json").json
+    assert (exported["training"], exported["comparison"]) == (before["training"], before["comparison"])
+    words = "distill --teacher train --data digits --budget 1 --method morphnet --target chip.yaml --out resized"
+    report = cli(*words.split(), "--resume", "--epochs", 2, "--json").json
+    assert report["training"]["epochs"] == pytest.approx(2) and report["target"]["channel_step"] == 2
+
+
+def test_a_stored_file_and_its_bundle_say_what_todays_do(cli):
+    run = SAMPLES.with_name("format-3") / "resized"
+    assert cli("export", run, "--out", "again").status == 0
+    (old, old_bundle), (new, new_bundle) = (
+        (onnx.load(folder / "model.onnx").metadata_props, stored(folder / "handover/handover.json"))
+        for folder in (run, Path("again"))
+    )
+    assert list(old) == list(new) and old_bundle == new_bundle
+    x, y = (np.load(run / f"handover/model.onnx.{end}.npy") for end in ("input", "output"))
+    np.testing.assert_allclose(Session(Path("again/model.onnx").read_bytes()).run(x)[0], y, atol=1e-4)
+
+
+def stored(path):
+    return json.loads(Path(path).read_bytes())

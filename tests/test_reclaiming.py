@@ -8,7 +8,7 @@ import networks
 import pytest
 import pytorch_lightning as pl
 import torch
-from conftest import NETWORKS
+from conftest import NETWORKS, fitted_on
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from projects import Module, loader, trainer
@@ -319,3 +319,12 @@ def test_what_cannot_work_is_refused_before_training(cli, words, phrase):
 def test_a_threshold_out_of_reach_names_the_nearest(threshold, nearest):
     with pytest.raises(skipless.InputError, match=f"The nearest is {nearest}"):
         from_specs([("neural-rejuvenation", {"threshold": threshold})]).prepare(CifarResNet(8), [X])
+
+
+@pytest.mark.parametrize("build", [networks.bottlenecks, networks.preactivated])
+def test_a_warm_start_for_resizing_leaves_every_hidden_layer_free(build, digits):
+    method = from_specs([("morphnet", {}), ("residual-distillation", {})])
+    student = method.prepare(fitted_on(build(), digits, steps=60), [digits[0][0][:128]])
+    hidden = sum(len(group["widths"]) for group in method.plan)
+    assert sum(".plain" in layer.members[0] for layer in method.parts[0].channels.layers) == hidden > 0
+    assert {conv.groups for conv in student.modules() if isinstance(conv, nn.Conv2d)} == {1}

@@ -17,6 +17,7 @@ from skipless.deploy.runtime import Session
 from skipless.errors import InputError, gist
 from skipless.files import write_bytes
 from skipless.graph.trace import check_runs
+from skipless.memory import release_memory
 from skipless.nn.folding import folded_copy
 from skipless.nn.modes import EXACT, frozen_copy, noise_like, relative_error, tensors_in
 
@@ -58,11 +59,13 @@ def to_onnx(
     proto.producer_name, proto.producer_version = "skipless", ""
     metadata = {"format_version": FORMAT_VERSION, **(about or {})}
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
+    content = proto.SerializeToString()
+    del proto, reference
+    release_memory()
     try:
-        onnx.checker.check_model(proto, full_check=True)
+        onnx.checker.check_model(content, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise InputError(f"The network does not fit opset {opset}: {gist(error)}. Choose a later opset.") from error
-    content = proto.SerializeToString()
     difference = relative_error([torch.from_numpy(y) for y in Session(content).run(probe.numpy())], expected)
     if difference > WORST_ERROR:
         raise InputError(

@@ -1,5 +1,6 @@
 """Reading and editing ONNX graphs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -9,13 +10,14 @@ import onnx
 from onnx import helper, numpy_helper
 
 Node = onnx.NodeProto
+LARGEST_READ = 1024  # No shape depends on the values of a larger constant.
 
 
 class Graph:
     """A model with its shapes and wiring looked up. The look-ups are of the model as it was opened."""
 
     def __init__(self, content: bytes) -> None:
-        self.model = onnx.shape_inference.infer_shapes(onnx.load_from_string(content))
+        self.model = _with_shapes(onnx.load_from_string(content))
         graph = self.model.graph
         self.nodes, self.shapes = list(graph.node), shapes_in(self.model)
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -63,6 +65,26 @@ class Graph:
         model.producer_name = self.model.producer_name
         model.metadata_props.extend(self.model.metadata_props)
         return model.SerializeToString()
+
+
+def _with_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Inference copies a model three times over, so it is shown only the shapes of large weights."""
+    graph, inputs, small = model.graph, {value.name: value for value in model.graph.input}, []
+    for tensor in graph.initializer:
+        if math.prod(tensor.dims) > LARGEST_READ:
+            inputs[tensor.name] = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        else:
+            small.append(tensor)
+    outline = helper.make_graph(
+        graph.node, graph.name, list(inputs.values()), graph.output, small, "", graph.value_info
+    )
+    inferred = onnx.shape_inference.infer_shapes(
+        helper.make_model(outline, opset_imports=model.opset_import, ir_version=model.ir_version)
+    ).graph
+    del graph.value_info[:], graph.output[:]
+    graph.value_info.extend(inferred.value_info)
+    graph.output.extend(inferred.output)
+    return model
 
 
 def attributes(node: Node) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -311,7 +311,8 @@ class Method(Part):
         if keeper is not None:
             return keeper.start(source)
         if batches:
-            plan, student = warm_start(source, budget, self.chip, batches, report)
+            chip = replace(self.chip, splits=False) if self.resized else self.chip  # Groups would tie the widths.
+            plan, student = warm_start(source, budget, chip, batches, report)
             self.plan = as_stored(plan)
             return student
         if budget < 1 and not self.plan:

@@ -22,7 +22,7 @@ from skipless.training.console import console, say
 from skipless.training.delivery import data_facts
 from skipless.training.feed import Feed
 from skipless.training.hardware import logits_of
-from skipless.training.identity import data_identity, weights_digest
+from skipless.training.identity import code_digest, data_identity, weights_digest
 from skipless.training.options import RunOptions
 from skipless.training.recipe import Recipe, RecipeFile, Row, Scale, Teacher, needs_teacher
 from skipless.training.run_folder import check_out, opened_run
@@ -31,6 +31,7 @@ from skipless.training.subject import labelled_classes, model_for
 from skipless.training.teacher_check import check_teacher, sample_of
 from skipless.training.trial import Terms, Trial, method_of
 from skipless.zoo.models import Classifier, ModelOptions, open_teacher
+from skipless.zoo.names import is_factory
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class _Contest:
         with self._at("model"):
             lead = self.teacher or model_for(self._model(recipe.model), self.source)
         self.preprocessing, about = lead.preprocessing, lead.about() | {"classes": classes.names}
-        self._check_rows()
+        code = self._checked_rows()
         splits = split(self.source, self.preprocessing, classes, 0.1, recipe.held_out)
         if len(splits.fit) < FEWEST_IMAGES:
             raise InputError(
@@ -114,7 +115,7 @@ class _Contest:
         feed = Feed(
             splits.fit, recipe.batch_size or regimes.batch_size(splits.fit.small), recipe.flip and self.source.mirrors
         )
-        self.terms = Terms(splits, feed, _allowance(recipe, feed), recipe.curve_points, about)
+        self.terms = Terms(splits, feed, _allowance(recipe, feed), recipe.curve_points, about, code)
 
     def network(self, row: Row, seed: int, teacher: nn.Module | None) -> nn.Module:
         torch.manual_seed(seed)
@@ -124,15 +125,19 @@ class _Contest:
         options = replace(self._model(row.model), input_size=fields.size, mean=fields.mean, std=fields.std)
         return model_for(options, self.source).model
 
-    def _check_rows(self) -> None:
-        teacher = None if self.teacher is None else self.teacher.model
+    def _checked_rows(self) -> dict[str, str]:
+        """The digests of the user's own models."""
+        teacher, code = None if self.teacher is None else self.teacher.model, {}
         for number, row in enumerate(self.recipe.rows):
             with self._at("rows", number):
                 network = self.network(row, 0, teacher)
+                if is_factory(row.model):
+                    code[row.name] = code_digest(network, self.preprocessing.example())
                 if (method := method_of(row, teacher)) is not None:
                     method.try_on(network, self.preprocessing.example())
             if self.recipe.teacher and self.recipe.teacher.row == row.name:
                 teacher = network
+        return code
 
     def _opened_teacher(self, teacher: Teacher, weights: Path | None) -> Classifier:
         weights = weights or (Path(self.file.beside(teacher.weights)) if teacher.weights else None)

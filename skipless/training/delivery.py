@@ -17,6 +17,7 @@ from skipless.deploy.export import Exported
 from skipless.errors import InputError
 from skipless.files import as_json, write_all
 from skipless.graph.anatomy import Anatomy
+from skipless.memory import release_memory
 from skipless.narrowing.allocation import Chip, even_plan
 from skipless.narrowing.plan import blank_student
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report, file_facts, new_report
@@ -45,6 +46,7 @@ def run_report(options: RunOptions, command: str, files: dict[str, Exported], re
 
 def write_run(folder: Path, result: Classifier, files: dict[str, bytes], report: Report) -> None:
     weights = to_safetensors(result.model, result.preprocessing.example(), result.about())
+    release_memory()
     finished = all((folder / name).exists() for name in (MODEL_FILE, REPORT_FILE))
     earlier = {}
     if finished and (folder / MODEL_FILE).read_bytes() == weights:

@@ -106,6 +106,7 @@ def _deliver(
         and (same_size := same_size_network(job.outline())) is not None
     ):
         files["same_size"] = job.exported(same_size)
+    gc.collect()
     release_memory()
     report = run_report(options, options.command, files, result)
     report["teacher"] |= {"name": options.model.name, "class_mapping": job.class_mapping}

@@ -7,9 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from skipless.checkpoint.manifest import describe
 from skipless.data.sources import Source
+from skipless.graph.trace import trace
+from skipless.nn.folding import folded_copy
 from skipless.zoo.models import ModelOptions
 
 SINCE_FORMAT_3 = CONTENT, ARCHITECTURE, WEIGHTS = "set of images under the same names", "architecture", "weights file"
@@ -26,6 +29,11 @@ def model_identity(options: ModelOptions, model: nn.Module) -> dict[str, Any]:
     shapes = [list(value.shape) for value in model.state_dict().values()]
     weights = options.weights and _digest([options.weights.read_bytes()])
     return {ARCHITECTURE: _digest([json.dumps(shapes).encode()]), WEIGHTS: weights}
+
+
+def code_digest(model: nn.Module, example: Tensor) -> str:
+    """Of what it computes, whatever its weights."""
+    return _digest([json.dumps(describe(trace(folded_copy(model), example))).encode()])
 
 
 def weights_digest(model: nn.Module) -> str:

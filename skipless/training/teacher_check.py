@@ -85,9 +85,9 @@ def _check_statistics(teacher: Classifier, images: Images) -> None:
     least, other = min(trials, key=lambda trial: trial[0])
     if least < usual / 2:
         raise InputError(
-            f"The model states no normalisation, and its BatchNorm statistics do not fit ImageNet's on these images. "
-            f"They fit --mean {listed(other.mean)} --std {listed(other.std)}. Add the values that it was trained with: "
-            f"ImageNet's are --mean {listed(own.mean)} --std {listed(own.std)}."
+            f"The teacher's BatchNorm statistics do not fit the assumed --mean {listed(own.mean)} --std "
+            f"{listed(own.std)} on these images. They fit --mean {listed(other.mean)} --std {listed(other.std)}. Add "
+            "the values that it was trained with."
         )
 
 

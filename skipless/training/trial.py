@@ -45,6 +45,7 @@ class Terms:
     allowance: Allowance
     curve_points: int
     about: dict[str, Any]  # Preprocessing and classes.
+    code: dict[str, str]  # A digest for each row whose model is the user's code, which may change under its name.
 
 
 def method_of(row: Row, teacher: nn.Module | None) -> Method | None:
@@ -77,6 +78,9 @@ class Trial:
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
         self.path, self.model_file = run.checkpoint(f"{key}.pt"), Path("models", f"{key}.safetensors")
         self.folder, self.cluster, self.state = run.folder, run.cluster, read_progress(self.path)
+        self.code = terms.code.get(row.name)
+        if self.state.get("code", self.code) != self.code:
+            self.state = {}
 
     @property
     def result(self) -> dict[str, Any] | None:
@@ -105,7 +109,7 @@ class Trial:
 
         def save(live: dict[str, Any]) -> None:
             times = {"spent": asdict(clock.spent), "start": asdict(clock.start)}
-            write_progress(self.path, {"live": live, "layout": method and method.layout(), "curve": curve, **times})
+            self._save({"live": live, "layout": method and method.layout(), "curve": curve, **times})
 
         if not curve:
             look()
@@ -128,7 +132,7 @@ class Trial:
         }
         write_bytes(self.folder / self.model_file, to_safetensors(delivered, example, self.terms.about))
         self.state = {"result": result}
-        write_progress(self.path, self.state)
+        self._save(self.state)
 
     def remove_skips(self, budget: float) -> None:
         """Add what a warm start of this size makes of the result, if that has skips."""
@@ -150,7 +154,7 @@ class Trial:
             "macs_ratio": after.macs / before.macs,
             "memory_saved": 100 * (1 - after.peak_activations / before.peak_activations),
         }
-        write_progress(self.path, self.state)
+        self._save(self.state)
 
     def quantise(self) -> None:
         """Add the accuracy of its INT8 file to the result."""
@@ -161,7 +165,10 @@ class Trial:
             (logits,), labels = outputs_of([Session(int8).logits], splits.quote)
             assert labels is not None
             result["int8_accuracy"] = accuracy(logits, labels)
-            write_progress(self.path, self.state)
+            self._save(self.state)
+
+    def _save(self, state: dict[str, Any]) -> None:
+        write_progress(self.path, state | {"code": self.code})
 
 
 def _score(network: nn.Module, images: Images) -> float:

@@ -41,7 +41,7 @@ class Classifier:
     preprocessing: Preprocessing
     classes: list[str] | None
     new_head: bool = False  # Its last layer is not the one that its weights came with.
-    guessed: bool = False  # Neither the model nor the user has stated its normalisation.
+    guessed: bool = False  # Nobody has stated the normalisation that these weights were trained with.
 
     @property
     def outputs(self) -> int:
@@ -63,7 +63,8 @@ def open_model(options: ModelOptions, source: Source | None, pretrained: bool) -
         built = _with_weights(options, options.weights)
     preprocessing = _preprocessing(options, built, source)
     model = _for_channels_last(built.model.float().cpu().eval(), preprocessing)
-    guessed = not (options.mean or options.std or "mean" in built.preprocessing)
+    stated = "mean" in built.preprocessing and options.weights is None
+    guessed = not (stated or options.mean or options.std)
     return Classifier(model, preprocessing, built.classes, guessed=guessed)
 
 
