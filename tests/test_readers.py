@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors import safe_open
@@ -118,6 +118,7 @@ other_names = st.builds("{}{}{}".format, st.sampled_from(["", "torchvision:", "n
 
 
 @given(zoo_names | other_names)
+@example("a" * 5000)
 def test_any_model_name(name):
     try:
         with torch.device("meta"):

@@ -68,7 +68,7 @@ def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
 
     known = {*timm.list_models(), *timm.list_pretrained()}
     if name not in known and ":" not in name:
-        if Path(name).exists():
+        if os.path.exists(name):  # noqa: PTH110 (As in `is_run`.)
             raise InputError(
                 f"{name} is not a finished run's folder. MODEL is {FORMS}; a weights file goes to --weights."
             )
