@@ -1,5 +1,6 @@
 site_name: skipless
 theme: readthedocs
+extra_css: [manual.css]
 strict: true
 validation:
   omitted_files: warn
