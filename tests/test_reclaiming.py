@@ -23,6 +23,7 @@ from skipless.graph.channels import Channels
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.graph.utilisation import utilisation
+from skipless.methods.channel_scores import l1, scanned
 from skipless.methods.combining import from_specs
 from skipless.methods.rewiring import Change, Rewiring
 from skipless.nn.attention import CrossAttention
@@ -195,6 +196,16 @@ def test_the_scan_prunes_where_the_output_suffers_least(wide, digits):
     method, _ = run(idle, digits, {"l1-pruning": {}}, 1, 0, budget=0.8)
     first, *later = method.states()["l1-pruning"]["widths"]
     assert first / 16 < 0.5 * min(later[0] / 32, later[1] / 64)
+
+
+def test_the_scan_takes_a_constant_channel_for_free_and_never_finds_the_rest_of_a_layer_cheaper(wide, digits):
+    network, x = copy.deepcopy(wide), digits[0][0][:32]
+    network.layer1[0].bn1.weight.data[:4], network.layer1[0].bn1.bias.data[:4] = 0, 3
+    wiring = Rewiring(network, Channels(network, x[:1]).layers)
+    harms = scanned(wiring, [l1(wiring, layer) for layer in wiring.layers], x)
+    assert harms[0][:4].max() < 1e-5 < harms[0][4:].min()
+    for harm in harms:
+        assert (harm.sort().values / torch.arange(1, len(harm) + 1)).diff().min() > -1e-9
 
 
 def test_random_out_restarts_the_filters_that_get_no_gradient(wide, digits):

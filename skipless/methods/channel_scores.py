@@ -1,14 +1,16 @@
 """How much each channel of each free layer is worth, on one scale for all layers."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from skipless.graph.channels import FreeLayer
 from skipless.graph.utilisation import relative
 from skipless.methods.distances import output_distance
 from skipless.methods.rewiring import Rewiring
-from skipless.nn.modes import evaluating, watching
+from skipless.nn.modes import evaluating
 from skipless.nn.norms import Norm, affine_of
 
 SCANNED = (0.25, 0.5, 0.75, 1.0)  # The shares of a layer's filters whose loss is tried.
@@ -39,7 +41,15 @@ def scanned(wiring: Rewiring, scores: list[Tensor], x: Tensor) -> list[Tensor]:
     """For each channel, how far the output on `x` moves when it and all weaker ones of its layer are silenced."""
 
     def moved(layer: FreeLayer, silent: Tensor) -> float:
-        with watching([wiring.module(layer.members[-1])], lambda _, __, y: y.index_fill(1, silent, 0)):
+        def held(_: nn.Module, args: tuple[Tensor]) -> Tensor:
+            """At their means, as BatchNorm would make up for a mere shift."""
+            (y,) = args
+            means = y.mean([0, *range(2, y.ndim)], keepdim=True).expand_as(y)
+            return y.index_copy(1, silent, means.index_select(1, silent))
+
+        with ExitStack() as hooks:
+            for path in layer.readers:
+                hooks.enter_context(wiring.module(path).register_forward_pre_hook(held))
             return output_distance(wiring.network(x.clone()), whole, False).item()
 
     harms, x = [], x.to(next(wiring.network.parameters()))
@@ -47,7 +57,9 @@ def scanned(wiring: Rewiring, scores: list[Tensor], x: Tensor) -> list[Tensor]:
         whole = wiring.network(x.clone())
         for layer, own in zip(wiring.layers, scores, strict=True):
             order = own.argsort()
-            errors = np.maximum.accumulate([moved(layer, order[: round(share * len(own))]) for share in SCANNED])
+            slopes = [moved(layer, order[: round(share * len(own))]) / share for share in SCANNED]
+            # A plain network's error soon stops growing, which would make the rest of such a layer look free.
+            errors = np.maximum.accumulate(slopes) * SCANNED
             shares = (order.argsort().cpu() + 1) / len(own)
             harms.append(torch.from_numpy(np.interp(shares, (0, *SCANNED), (0, *errors))) + 1e-6 * shares)
     return harms
