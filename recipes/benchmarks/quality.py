@@ -25,6 +25,8 @@ def cases(bench: Bench) -> Cases:
         for suffix, time in (("", "10m"), ("-1m", "1m"), ("-20m", "20m")):
             yield f"cifar{depth}{suffix}", command(*distill, "--budget", 1, "--time", time)
         yield f"cifar{depth}-20s", command(*distill, "--time", "20s")
+    words = ["--teacher", *bench.cifar_teacher(56), *cifar, "--budget", 0.5, "--time", "30m"]
+    yield "cifar56-half", command("distill", *words)
     yield "cifar20-exact", command("convert", *bench.cifar_teacher(20), *cifar, "--budget", 2, "--int8")
     yield "imagenette", command("distill", "--teacher", "resnet50", *ten)
     words = ["--teacher", "resnet50", "--data", bench.imagenette, "--finetune", "--budget", 1, "--time", "20m"]
