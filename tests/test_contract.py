@@ -257,6 +257,7 @@ def test_manual_optimisation_is_refused(case, trained, digits):
     assert module.network is network
 
 
+@pytest.mark.journey
 def test_two_processes_agree(trained, digits, tmp_path, loopback):
     torch.save({"weights": trained.state_dict(), "digits": digits[0]}, tmp_path / "given.pt")
     script = Path(__file__).with_name("two_processes.py")

@@ -146,7 +146,7 @@ def test_sigterm_outside_training_says_how_to_go_on(cli, teacher, monkeypatch):
 
 
 def test_resume_refuses_another_teacher_or_other_images(cli, teacher, trained, digit_folders, monkeypatch):
-    monkeypatch.setattr(base, "warm_start", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(base, "warm_start", lambda *_: signal.raise_signal(signal.SIGTERM))
     words = ["convert", *teacher[1:], "--budget", 1, "--ignore-labels", "--out", "run", "--resume", "--data"]
     assert cli(*words, linked(digit_folders, Path("first"), 6)).status == 130
     shutil.copytree("first", "moved")

@@ -202,10 +202,10 @@ def test_the_scan_takes_a_constant_channel_for_free_and_never_finds_the_rest_of_
     network, x = copy.deepcopy(wide), digits[0][0][:32]
     network.layer1[0].bn1.weight.data[:4], network.layer1[0].bn1.bias.data[:4] = 0, 3
     wiring = Rewiring(network, Channels(network, x[:1]).layers)
-    harms = scanned(wiring, [l1(wiring, layer) for layer in wiring.layers], x)
-    assert harms[0][:4].max() < 1e-5 < harms[0][4:].min()
-    for harm in harms:
-        assert (harm.sort().values / torch.arange(1, len(harm) + 1)).diff().min() > -1e-9
+    scores = [l1(wiring, layer) for layer in wiring.layers]
+    harms = scanned(wiring, scores, x)
+    assert harms[0][:4].max() < 1e-7 < harms[0][4:].min()
+    assert all((harm[score.argsort()].diff() > 0).all() for harm, score in zip(harms, scores, strict=True))
 
 
 def test_random_out_restarts_the_filters_that_get_no_gradient(wide, digits):

@@ -42,6 +42,7 @@ def test_devices_share_a_run_by_the_clock(teacher, tmp_path, loopback):
     assert report["training"]["epochs"] == pytest.approx(report["training"]["steps"] / 10)  # 1,294 images, 128 a step.
 
 
+@pytest.mark.journey
 def test_torchrun_needs_no_options_and_averages_what_a_method_adds(teacher, tmp_path, loopback):
     words = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     words += ["--master-port", loopback["MASTER_PORT"], WATCHED, "distill", *teacher, "--data", "digits"]
@@ -51,6 +52,7 @@ def test_torchrun_needs_no_options_and_averages_what_a_method_adds(teacher, tmp_
     assert any(name.startswith("extras") for name in torch.load(tmp_path / "rank0.pt")["weights"])
 
 
+@pytest.mark.journey
 def test_a_signal_to_one_rank_stops_all_and_one_device_goes_on(cli, tmp_path, loopback):
     words = ["train", "--model", f"{NETWORKS}:Small", "--input-size", 8, "--data", "digits", "--epochs", 1]
     command = map(str, [sys.executable, WATCHED, *words, "--devices", 2])

@@ -38,7 +38,7 @@ SCORES = {score.__name__: score for score in (gamma, l1, gradient)}
 
 
 def scanned(wiring: Rewiring, scores: list[Tensor], x: Tensor) -> list[Tensor]:
-    """For each channel, how far the output on `x` moves when it and all weaker ones of its layer are silenced."""
+    """How far the output on `x` moves for each channel, when it and all weaker ones of its layer are silenced."""
 
     def moved(layer: FreeLayer, silent: Tensor) -> float:
         def held(_: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -59,7 +59,7 @@ def scanned(wiring: Rewiring, scores: list[Tensor], x: Tensor) -> list[Tensor]:
             order = own.argsort()
             slopes = [moved(layer, order[: round(share * len(own))]) / share for share in SCANNED]
             # A plain network's error soon stops growing, which would make the rest of such a layer look free.
-            errors = np.maximum.accumulate(slopes) * SCANNED
+            errors = np.maximum.accumulate(slopes) / len(own)
             shares = (order.argsort().cpu() + 1) / len(own)
-            harms.append(torch.from_numpy(np.interp(shares, (0, *SCANNED), (0, *errors))) + 1e-6 * shares)
+            harms.append(torch.from_numpy(np.interp(shares, (0, *SCANNED), (0, *errors))) + 1e-9 * shares)
     return harms

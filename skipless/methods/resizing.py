@@ -181,8 +181,8 @@ class NeuralRejuvenation(Reclaiming):
         return {"strength": strength, "prices": self._prices(self.wiring.widths()), "staying": [], **when}
 
     def _prices(self, widths: list[int]) -> list[float]:
-        """MorphNet's: what one more channel would cost in each layer, with a mean of 1."""
-        if self.penalty != "cost":
+        """What one more channel would cost in each layer, with a mean of 1, for the methods that weigh that."""
+        if self.penalty != "cost" and self.score != "l1":
             return [1.0] * len(widths)
         wider = ([width + (at == place) for at, width in enumerate(widths)] for place in range(len(widths)))
         extra = torch.tensor([self.room.share(each) for each in wider], dtype=torch.float64) - self.room.share(widths)
@@ -216,7 +216,9 @@ class NeuralRejuvenation(Reclaiming):
     def _resize(self, optimisers: Sequence[Optimizer], share: float) -> None:
         room, wiring, before, scores = self.room, self.wiring, self.wiring.widths(), self._scores()
         with ranks.together():  # Their batches and BatchNorm statistics differ.
-            worth = scores if self.input is None else scanned(wiring, scores, self.input)
+            worth = scores
+            if self.input is not None:
+                worth = list(map(torch.div, scanned(wiring, scores, self.input), self._prices(before)))
             scores, worth = ranks.first([[each.cpu() for each in part] for part in (scores, worth)])
             speaks = not ranks.own()
         alive = [max(pair) for pair in zip(_live(scores), map(min, room.floors(), before), strict=True)]
