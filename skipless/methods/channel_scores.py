@@ -61,5 +61,6 @@ def scanned(wiring: Rewiring, scores: list[Tensor], x: Tensor) -> list[Tensor]:
             # A plain network's error soon stops growing, which would make the rest of such a layer look free.
             errors = np.maximum.accumulate(slopes) / len(own)
             shares = (order.argsort().cpu() + 1) / len(own)
-            harms.append(torch.from_numpy(np.interp(shares, (0, *SCANNED), (0, *errors))) + 1e-9 * shares)
+            harm = torch.from_numpy(np.interp(shares, (0, *SCANNED), (0, *errors))) + 1e-9 * shares
+            harms.append(harm / (1 - shares + 1 / len(own)) ** 2)  # The fewer are left, the less can be relearnt.
     return harms
