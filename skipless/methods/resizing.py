@@ -181,9 +181,11 @@ class NeuralRejuvenation(Reclaiming):
         return {"strength": strength, "prices": self._prices(self.wiring.widths()), "staying": [], **when}
 
     def _prices(self, widths: list[int]) -> list[float]:
-        """What one more channel would cost in each layer, with a mean of 1, for the methods that weigh that."""
-        if self.penalty != "cost" and self.score != "l1":
-            return [1.0] * len(widths)
+        """The penalty's weight on each layer. MorphNet's is the cost of a channel."""
+        return self._channel_costs(widths) if self.penalty == "cost" else [1.0] * len(widths)
+
+    def _channel_costs(self, widths: list[int]) -> list[float]:
+        """What one more channel would cost in each layer, with a mean of 1."""
         wider = ([width + (at == place) for at, width in enumerate(widths)] for place in range(len(widths)))
         extra = torch.tensor([self.room.share(each) for each in wider], dtype=torch.float64) - self.room.share(widths)
         return (extra / extra.mean()).tolist()
@@ -218,7 +220,7 @@ class NeuralRejuvenation(Reclaiming):
         with ranks.together():  # Their batches and BatchNorm statistics differ.
             worth = scores
             if self.input is not None:
-                worth = list(map(torch.div, scanned(wiring, scores, self.input), self._prices(before)))
+                worth = list(map(torch.div, scanned(wiring, scores, self.input), self._channel_costs(before)))
             scores, worth = ranks.first([[each.cpu() for each in part] for part in (scores, worth)])
             speaks = not ranks.own()
         alive = [max(pair) for pair in zip(_live(scores), map(min, room.floors(), before), strict=True)]

@@ -61,7 +61,8 @@ def report_in_folder(
     path: Path, baseline: Path | None, target: str | None, size: tuple[int, int] | None, out: Path | None
 ) -> Report:
     """As `report`, in a fresh folder under runs/ if there is no `out`."""
-    check_writable(out or RUNS)
+    if out is None:
+        check_writable(RUNS)
     facts = report(path, baseline, target, size, out)
     facts["folder"] = str(out or fresh_folder(f"{path.stem}-report"))
     if out is None:
