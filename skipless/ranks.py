@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
-
-T = TypeVar("T")
 
 # Values on the host go through a group of their own, so that agreeing on them never waits for a GPU.
 _hosts: ContextVar[Any] = ContextVar("hosts", default=None)
@@ -49,7 +47,7 @@ def largest(*values: float) -> list[float]:
     return most.tolist()
 
 
-def first(value: T) -> T:
+def first[T](value: T) -> T:
     """The first rank's. A choice made from it cannot differ between ranks, even by rounding."""
     if count() == 1:
         return value

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -15,9 +15,6 @@ DEEPEST, MOST_VALUES = 20, 100_000
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True)
-
-
-Settings = TypeVar("Settings", bound=Section)
 
 
 class SettingsFile:
@@ -46,7 +43,7 @@ class SettingsFile:
         if isinstance(stored := self.values.get("format_version"), int) and stored > version:
             raise self.mistake(("format_version",), f"This {kind} is for a newer skipless. Upgrade to use it")
 
-    def read(self, kind: type[Settings]) -> Settings:
+    def read[Settings: Section](self, kind: type[Settings]) -> Settings:
         try:
             return kind.model_validate(self.values)
         except ValidationError as error:

@@ -120,7 +120,7 @@ def model_options(
     size: str | None,
     mean: str | None = None,
     std: str | None = None,
-) -> "ModelOptions":
+) -> ModelOptions:
     sides, means, deviations = input_size(size), _values("--mean", mean), _values("--std", std)
     for deviation in deviations or ():
         checked("--std", deviation)

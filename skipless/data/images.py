@@ -47,12 +47,12 @@ class Images:
     def small(self) -> bool:
         return self.preprocessing.small
 
-    def part(self, positions: Tensor | slice) -> "Images":
+    def part(self, positions: Tensor | slice) -> Images:
         part = copy.copy(self)
         part.members = self.members[positions]
         return part
 
-    def readable(self, checking: int = 0) -> "Images":
+    def readable(self, checking: int = 0) -> Images:
         """Without those that are known to be unreadable, once so many have been tried."""
         deque(self.part(slice(checking)).batches(), maxlen=0)
         return self.part(torch.from_numpy(self.decoder.rows[self.members.numpy()] != BROKEN))

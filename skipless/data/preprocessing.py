@@ -34,7 +34,7 @@ class Preprocessing:
             raise ValueError("mean and std differ in length")
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Preprocessing":
+    def from_dict(cls, fields: dict[str, Any]) -> Preprocessing:
         return TypeAdapter(cls).validate_python(fields)
 
     def as_dict(self) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def _label_column(schema: Any) -> tuple[str | None, list[str] | None]:
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         names = {name: list(map(str, each["names"])) for name, each in features.items() if "names" in each}
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         names = {}
     usual = [with_case[name] for name in LABEL_COLUMNS if name in with_case]
     columns = [name for name in (*usual, *names) if name in schema.names and not schema.field(name).type.num_fields]

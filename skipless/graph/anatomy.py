@@ -29,11 +29,11 @@ class Anatomy:
     graph: fx.GraphModule  # Of `model`, with each block as one node.
     nodes: dict[str, fx.Node]  # The blocks by module path, in order.
     cost: Cost  # Of the teacher as it was given.
-    original: "Anatomy | None" = None  # If constants stand in for scalers here, the network that still has them.
+    original: Anatomy | None = None  # If constants stand in for scalers here, the network that still has them.
     replaced: tuple[type[Scaler], ...] = ()  # The kinds of those scalers.
 
     @property
-    def truth(self) -> "Anatomy":
+    def truth(self) -> Anatomy:
         return self.original or self
 
     @property

@@ -20,12 +20,12 @@ Pair = tuple[int, int]
 class Value:
     channels: int
     size: Pair
-    made: "Sum | None" = None  # None for the block's input.
+    made: Sum | None = None  # None for the block's input.
     parts: list[nn.Module] = field(default_factory=list)  # Of its joint.
     signed_input: bool = True
 
     @property
-    def terms(self) -> list["Term"]:
+    def terms(self) -> list[Term]:
         return [] if self.made is None else self.made.terms
 
     @property
@@ -66,7 +66,7 @@ class Term:
         """It only picks and scales channels."""
         return self.weight.shape[1:] == (1, 1, 1) and self.window.stride == (1, 1)
 
-    def scaled(self, scale: Tensor | float) -> "Term":
+    def scaled(self, scale: Tensor | float) -> Term:
         by = torch.as_tensor(scale).to(self.weight)
         return replace(self, weight=self.weight * by.view(-1, 1, 1, 1), bias=self.bias * by)
 
@@ -118,12 +118,12 @@ class Sum:
     shifted: bool = False  # It may have a bias, which the padding of a convolution that reads it would not.
 
     @classmethod
-    def of(cls, value: Value, like: Tensor) -> "Sum":
+    def of(cls, value: Value, like: Tensor) -> Sum:
         ones = like.new_ones(value.channels, 1, 1, 1)
         return cls([term_of(value, ones, None, value.channels, Window())], like.new_zeros(value.channels), value.size)
 
     @classmethod
-    def alone(cls, term: Term, channels: int) -> "Sum":
+    def alone(cls, term: Term, channels: int) -> Sum:
         size = pair(tuple(-(-side // step) for side, step in zip(term.source.size, term.window.stride, strict=True)))
         return cls([term], term.bias.new_zeros(channels), size, True)
 
@@ -144,11 +144,11 @@ class Sum:
     def as_value(self, parts: Iterable[nn.Module] = ()) -> Value:
         return Value(self.channels, self.size, self, list(parts))
 
-    def computed(self) -> "Sum":
+    def computed(self) -> Sum:
         """The same, as a value of its own."""
         return Sum.of(self.as_value(), self.bias)
 
-    def picked(self, channels: Tensor) -> "Sum":
+    def picked(self, channels: Tensor) -> Sum:
         """These of its channels; −1 is a channel of zeros."""
         terms = []
         for term in self.terms:
@@ -158,7 +158,7 @@ class Sum:
             terms += [replace(term, rows=rows, **parts)] if len(rows) else []
         return replace(self, terms=terms, bias=F.pad(self.bias, (0, 1))[channels])
 
-    def affine(self, scale: Tensor, shift: Tensor | None) -> "Sum":
+    def affine(self, scale: Tensor, shift: Tensor | None) -> Sum:
         terms, bias = [term.scaled(scale[term.rows]) for term in self.terms], self.bias * scale
         if shift is not None and len(terms) == 1 and len(terms[0].rows) == len(bias):
             terms = [replace(terms[0], bias=terms[0].bias + shift[terms[0].rows])]  # It goes where its term does.
@@ -166,14 +166,14 @@ class Sum:
             bias = bias + shift
         return Sum(terms, bias, self.size, self.shifted or shift is not None)
 
-    def __add__(self, other: "Sum") -> "Sum":
+    def __add__(self, other: Sum) -> Sum:
         return Sum(self.terms + other.terms, self.bias + other.bias, self.size, self.shifted or other.shifted)
 
-    def beside(self, other: "Sum") -> "Sum":
+    def beside(self, other: Sum) -> Sum:
         terms = self.terms + [replace(term, rows=term.rows + self.channels) for term in other.terms]
         return Sum(terms, torch.cat([self.bias, other.bias]), self.size, self.shifted or other.shifted)
 
-    def convolved(self, weight: Tensor, bias: Tensor | None, groups: int, window: Window) -> "Sum":
+    def convolved(self, weight: Tensor, bias: Tensor | None, groups: int, window: Window) -> Sum:
         if not self.selects or (self.shifted and window.padding == "zeros"):
             return self.computed().convolved(weight, bias, groups, window)
         conv = term_of(Value(self.channels, self.size), weight, bias, groups, window)
@@ -188,12 +188,12 @@ class Sum:
         shifted = self.shifted or bias is not None
         return Sum(terms, constant * (not terms), Sum.alone(conv, len(constant)).size, shifted)
 
-    def filtered(self, kernel: Tensor, offsets: Pair, window: Window) -> "Sum":
+    def filtered(self, kernel: Tensor, offsets: Pair, window: Window) -> Sum:
         """Each channel through the same small kernel, whose first tap is at `offsets`."""
         weight, _ = centred_kernel(kernel.to(self.bias).expand(self.channels, 1, -1, -1), (1, 1), offsets)
         return self.convolved(weight, None, self.channels, window)
 
-    def resampled(self, stride: Pair, averages: bool = False) -> "Sum":
+    def resampled(self, stride: Pair, averages: bool = False) -> Sum:
         if stride == (1, 1):
             return self
         kernel = torch.ones(stride if averages else (1, 1), dtype=self.bias.dtype)

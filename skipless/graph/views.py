@@ -37,7 +37,7 @@ class View:
     )
 
     @classmethod
-    def of(cls, total: Sum, axis: int) -> "View":
+    def of(cls, total: Sum, axis: int) -> View:
         return cls(total) if axis == 1 else cls(total, cls(total).numbered().movedim(1, axis))
 
     def numbered(self) -> Any:

@@ -16,7 +16,7 @@ from skipless.errors import InputError, gist, some
 from skipless.methods.base import Method
 from skipless.methods.combining import as_specs, from_specs
 
-_DONE: WeakKeyDictionary[nn.Module, "Surgery"] = WeakKeyDictionary()  # So that a later trainer can go on.
+_DONE: WeakKeyDictionary[nn.Module, Surgery] = WeakKeyDictionary()  # So that a later trainer can go on.
 
 
 class Surgery:
@@ -35,14 +35,14 @@ class Surgery:
             load_weights(module, weights_for(module, read_weights(Path(weights)), Path(weights)), Path(weights))
 
     @staticmethod
-    def done_on(module: nn.Module) -> "Surgery | None":
+    def done_on(module: nn.Module) -> Surgery | None:
         surgery = _DONE.get(module)
         return surgery if surgery is not None and surgery.student in module.modules() else None
 
     def prepare(self, module: nn.Module, inputs: Iterable[Tensor], example: Tensor | None) -> None:
         like = next(self.original.parameters())
 
-        def noting() -> Generator[Tensor, None, None]:
+        def noting() -> Generator[Tensor]:
             for number, batch in enumerate(inputs):
                 if not number:
                     self.example = (batch if example is None else example)[:1].to(like, copy=True)

@@ -105,7 +105,7 @@ class Method(Part):
     def can_be_bare(self) -> bool:
         return self.warm and not (self.maker(Choice.SKIPS) or self.maker(Choice.KERNELS))
 
-    def maker(self, choice: Choice) -> "Method | None":
+    def maker(self, choice: Choice) -> Method | None:
         return next((part for part in self.parts if choice in part.makes), None)
 
     def check(self) -> None:

@@ -73,7 +73,7 @@ class Part:
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "teacher"}
 
-    def check_beside(self, other: "Part") -> None:
+    def check_beside(self, other: Part) -> None:
         """Raise if the two cannot work together, for a reason other than a shared Choice."""
 
     def start(self, source: Anatomy) -> nn.Module:

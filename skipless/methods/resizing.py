@@ -220,14 +220,16 @@ class NeuralRejuvenation(Reclaiming):
         with ranks.together():  # Their batches and BatchNorm statistics differ.
             worth = scores
             if self.input is not None:
-                worth = list(map(torch.div, scanned(wiring, scores, self.input), self._channel_costs(before)))
+                worth = list(
+                    map(torch.div, scanned(wiring, scores, self.input), self._channel_costs(before), strict=True)
+                )
             scores, worth = ranks.first([[each.cpu() for each in part] for part in (scores, worth)])
             speaks = not ranks.own()
-        alive = [max(pair) for pair in zip(_live(scores), map(min, room.floors(), before), strict=True)]
-        counts = list(map(min, room.strongest(worth, share), alive))
+        alive = [max(pair) for pair in zip(_live(scores), map(min, room.floors(), before, strict=True), strict=True)]
+        counts = list(map(min, room.strongest(worth, share), alive, strict=True))
         if self.regrowth == "none":
             widths = room.widened(counts, counts, room.aligned(alive))
-            counts = list(map(min, widths, before))
+            counts = list(map(min, widths, before, strict=True))
         else:
             widths = room.widened(counts, counts if self.regrowth == "widen" else before)
         for layer, score in zip(wiring.layers, scores, strict=True):
@@ -235,7 +237,7 @@ class NeuralRejuvenation(Reclaiming):
                 gamma = wiring.weight(layer.norm).abs()
                 wiring.scale(layer, (NEW_GAMMA / gamma).clamp(1, 1e4).where(score.to(gamma.device) >= DEAD, 1))
         kept = [score.topk(count).indices.sort().values for score, count in zip(scores, counts, strict=True)]
-        wiring.resize(list(map(Change, kept, widths)), optimisers, self.notes["round"])
+        wiring.resize(list(map(Change, kept, widths, strict=True)), optimisers, self.notes["round"])
         self.notes |= {"survivors": counts, "utilisation": 1.0}
         if self.cross == "cross-attention":
             wiring.attend(counts)

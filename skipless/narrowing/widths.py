@@ -50,13 +50,13 @@ class Room:
 
     def strongest(self, scores: list[Tensor], share: float) -> list[int]:
         """How many channels each layer keeps when the weakest of all go, down to this share and within the budget."""
-        return self._spending(share, lambda leans: self._left(list(map(torch.mul, scores, leans)), share))
+        return self._spending(share, lambda leans: self._left(list(map(torch.mul, scores, leans, strict=True)), share))
 
     def widened(self, least: list[int], shape: list[int], most: list[int] | None = None) -> list[int]:
         """Widths between `least` and `most`, in the proportions of `shape`, that spend the budget."""
         start = self.aligned(least)
         return self._spending(
-            self.budget, lambda leans: self._filled(start, list(map(operator.mul, shape, leans)), most)
+            self.budget, lambda leans: self._filled(start, list(map(operator.mul, shape, leans, strict=True)), most)
         )
 
     def _spending(self, share: float, choose: Callable[[list[float]], list[int]]) -> list[int]:

@@ -107,7 +107,7 @@ class PlainBlock(nn.Sequential, Foldable):
     @classmethod
     def of(
         cls, convs: Iterable[nn.Module | None], joints: Iterable[Joint], norms: Iterable[nn.Module | None] = ()
-    ) -> "PlainBlock":
+    ) -> PlainBlock:
         layers: OrderedDict[str, nn.Module] = OrderedDict()
         for number, (conv, norm, joint) in enumerate(zip_longest(convs, norms, joints), 1):
             joint = nn.ReLU(inplace=bool(conv or norm)) if isinstance(joint, nn.ReLU) else copy.deepcopy(joint)
@@ -132,7 +132,7 @@ class PlainBlock(nn.Sequential, Foldable):
         return self._layers("joint")
 
     @torch.no_grad()
-    def folded(self) -> "PlainBlock":
+    def folded(self) -> PlainBlock:
         convs, norms = zip(*(_folded_unit(*unit) for unit in self.units()), strict=True)
         return PlainBlock.of(convs, self.joints, norms).train(self.training)
 

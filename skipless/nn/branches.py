@@ -26,7 +26,7 @@ class Branches(Foldable):
 
     @classmethod
     @torch.no_grad()
-    def equal_to(cls, conv: nn.Conv2d, quantisable: bool = False) -> "Branches":
+    def equal_to(cls, conv: nn.Conv2d, quantisable: bool = False) -> Branches:
         """Computing what `conv` does: the other branches start silent, or are subtracted from its kernel."""
         branches, kernel, zeros = cls(conv, quantisable), conv.weight, torch.zeros_like(bias_of(conv))
         if quantisable:
@@ -71,7 +71,7 @@ class MergedBranches(Foldable):
 
     @classmethod
     @torch.no_grad()
-    def equal_to(cls, conv: nn.Conv2d) -> "MergedBranches":
+    def equal_to(cls, conv: nn.Conv2d) -> MergedBranches:
         """With the kernel of `conv`: the other branches start silent."""
         branches = cls(conv)
         branches.dense.weight.copy_(conv.weight)

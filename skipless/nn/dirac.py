@@ -25,7 +25,7 @@ class DiracConv2d(nn.Conv2d, Foldable):
 
     @classmethod
     @torch.no_grad()
-    def equal_to(cls, conv: nn.Conv2d) -> "DiracConv2d":
+    def equal_to(cls, conv: nn.Conv2d) -> DiracConv2d:
         """With the kernel of `conv`: `a` takes all of the identity that is in it."""
         dirac = cls(conv)
         dirac.a.copy_((conv.weight * dirac.delta).sum((1, 2, 3)))

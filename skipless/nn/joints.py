@@ -66,7 +66,7 @@ def known_activation(function: Callable[[Tensor], Tensor]) -> nn.Module | None:
     x = torch.cat([torch.linspace(-8, 8, 161), torch.tensor([-1.0, 1e4, -1e3])]).double().view(1, 1, 1, -1)
     try:
         y = function(x.clone())
-    except (RuntimeError, TypeError):  # It has a value for each channel.
+    except RuntimeError, TypeError:  # It has a value for each channel.
         return None
     kinds = nn.ReLU, nn.ReLU6, nn.SiLU, nn.GELU, nn.Hardswish, nn.Mish, nn.ELU, nn.Sigmoid, nn.Tanh, nn.Hardsigmoid
     layers = [*(kind() for kind in kinds), nn.GELU("tanh"), nn.LeakyReLU(-y.flatten()[-3].item())]

@@ -2,12 +2,9 @@
 
 import copy
 import functools
-from typing import TypeVar
 
 import torch
 from torch import nn
-
-M = TypeVar("M", bound=nn.Module)
 
 
 @functools.cache
@@ -26,6 +23,6 @@ def quickly(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, has_fast_bfloat16(device))
 
 
-def quick_copy(module: M, device: torch.device) -> M:
+def quick_copy[M: nn.Module](module: M, device: torch.device) -> M:
     """For running without gradients, where autocast would convert the weights again for every batch."""
     return copy.deepcopy(module).eval().to(device, quick_type(device), memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -34,7 +34,7 @@ class Spent:
     steps: int = 0
     waiting_seconds: float = 0.0  # For data, as part of `seconds`.
 
-    def __add__(self, other: "Spent") -> "Spent":
+    def __add__(self, other: Spent) -> Spent:
         return Spent(*(own + more for own, more in zip(astuple(self), astuple(other), strict=True)))
 
     def of(self, allowance: Allowance) -> float:

@@ -118,7 +118,7 @@ class Recipe(Scale, _Training):
     plain_budget: Positive | None = None  # Rows that end with skips are also converted to this size.
     small: Small | None = None  # Replaces these fields under --small.
 
-    def scaled(self, scale: Scale) -> "Recipe":
+    def scaled(self, scale: Scale) -> Recipe:
         changes = {name: getattr(scale, name) for name in scale.model_fields_set & Scale.model_fields.keys()}
         changes["rows"] = rows = [row.model_copy() for row in self.rows]
         for row in rows:

@@ -44,7 +44,7 @@ class Run:
         return next(folder for folder in folders if not folder.exists())
 
     @contextmanager
-    def shared(self) -> Iterator["Run"]:
+    def shared(self) -> Iterator[Run]:
         """Start the other ranks, and give them the first one's run. They end with the block."""
         with self.cluster.launched():
             yield Run(*ranks.first((self.folder, self.allowance)), self.cluster)

@@ -29,7 +29,7 @@ class Shipping:
     camera: bool = False
 
     @classmethod
-    def of(cls, int8: bool, target: str | None, opset: int | None, camera: bool = False) -> "Shipping":
+    def of(cls, int8: bool, target: str | None, opset: int | None, camera: bool = False) -> Shipping:
         chip = None if target is None else open_target(target)
         int8, ceiling = int8 or bool(chip and chip.vela), OPSETS[-1] if chip is None else chip.opset
         opset = min(DEFAULT_OPSET, ceiling) if opset is None else opset
