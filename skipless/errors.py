@@ -1,6 +1,7 @@
 """The errors that a user can act on."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable
 
 
@@ -8,10 +9,14 @@ class InputError(ValueError):
     """The input is wrong. The message names the cause and the way out."""
 
 
-def gist(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
+class LimitMissed(UserWarning):
+    """There is a result, but it misses a limit: what exit status 3 is on the command line."""
+
+
+def gist(error: BaseException | str) -> str:
+    """The first line of another library's error, shortened between words to quote in one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+    return textwrap.shorten(lines[0], 300, placeholder=" …").rstrip(". ") if lines else type(error).__name__
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -136,3 +136,12 @@ def test_a_model_of_format_1_still_opens():
     model = skipless.load(Path(__file__).parent / "samples/model-1.safetensors")
     logits = model(torch.linspace(-1, 1, 192).view(1, 3, 8, 8))
     assert logits[0].tolist() == pytest.approx([-0.02639, -0.12274, 0.19113], abs=1e-4)
+
+
+def test_a_checkpoint_from_before_pytorch_1_6_gets_the_step_that_mends_it(trained, tmp_path):
+    old, new = tmp_path / "old.pth", tmp_path / "new.pth"
+    torch.save(trained.state_dict(), old, _use_new_zipfile_serialization=False)
+    with pytest.raises(skipless.InputError, match=r"from before 1\.6") as refusal:
+        open_teacher(ModelOptions(SMALL, old), None)
+    exec(str(refusal.value).rpartition("Python: ")[2], {"torch": torch, "OLD": old, "NEW": new})
+    assert torch.equal(open_teacher(ModelOptions(SMALL, new), None).model.fc.weight, trained.fc.weight)

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from safetensors import safe_open
 from safetensors.torch import save as serialise
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from skipless.checkpoint.manifest import describe, rebuild
 from skipless.checkpoint.versions import read_stored
@@ -17,8 +18,9 @@ from skipless.checkpoint.weights import read_checkpoint
 from skipless.data.preprocessing import Preprocessing
 from skipless.errors import InputError, gist
 from skipless.files import write_bytes
-from skipless.graph.trace import trace
+from skipless.graph.trace import check_no_hooks, trace
 from skipless.nn.folding import Foldable, folded_copy
+from skipless.nn.hooks import has_hooks
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
@@ -40,8 +42,10 @@ def to_safetensors(model: nn.Module, example: Tensor | None, about: dict[str, An
 
 def packed(model: nn.Module, example: Tensor | None, about: dict[str, Any]) -> tuple[str, dict[str, Tensor]]:
     """The manifest and the weights."""
-    foldable = any(isinstance(part, Foldable) for part in model.modules())
-    graph = trace(folded_copy(model) if foldable else model, example)
+    if any(isinstance(part, Foldable) or has_hooks(part) or is_parametrized(part) for part in model.modules()):
+        model = folded_copy(model)
+    graph, watches = trace(model, example), "" if example is not None else " If it only watches, give save an example."
+    check_no_hooks(model, graph.graph.nodes, example, f"A file cannot hold it, so move it into a forward.{watches}")
     manifest = {"format_version": FORMAT_VERSION, "about": about, **describe(graph)}
     # A state dict leaves out buffers that are not persistent, such as BlurPool's kernel.
     read = {node.target: operator.attrgetter(node.target)(graph) for node in graph.graph.find_nodes(op="get_attr")}

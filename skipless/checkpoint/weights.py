@@ -1,5 +1,6 @@
 """Reading other people's weights files, without running anything in them."""
 
+import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from skipless.errors import InputError, gist, some
 
 Weights = dict[str, Tensor]
+
+OLD_FORMAT = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # Such a file begins with its pickle.
 
 
 class _Inert:
@@ -38,6 +41,12 @@ def read_weights(path: Path) -> Weights:
 def read_checkpoint(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check its path.")
+    with path.open("rb") as file:
+        if OLD_FORMAT in file.read(32):
+            raise InputError(
+                f"{path} is in PyTorch's format from before 1.6, which cannot be read without running code from it. If "
+                "you trust it, save it again in Python: torch.save(torch.load(OLD, 'cpu', weights_only=False), NEW)"
+            )
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
@@ -45,7 +54,7 @@ def read_checkpoint(path: Path) -> Any:
         with torch.serialization.safe_globals([(type(name, (_Inert,), {}), name) for name in foreign]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        cause = "it is damaged, or holds code" if "eights only" in str(error) else gist(error)
+        cause = "it is damaged, or holds code" if re.search("eights.only", str(error)) else gist(error)
         raise InputError(
             f"Cannot read {path} as weights: {cause}. Give safetensors, a state dict or a Lightning checkpoint."
         ) from error

@@ -16,7 +16,7 @@ from skipless.graph.parallel import fold_branches, has_parallel_branches
 from skipless.graph.regions import blocks_in, read_block, regions_in
 from skipless.graph.rewriting import inputs_of_outermost, rewritten
 from skipless.graph.skips import forks
-from skipless.graph.trace import computed, layer, owners, sources, trace
+from skipless.graph.trace import check_arguments, check_no_hooks, computed, layer, owners, sources, trace
 from skipless.nn.blocks import ResidualBlock
 from skipless.nn.folding import Foldable, folded_copy
 from skipless.nn.joints import Scaler, gates_in
@@ -80,6 +80,7 @@ def no_skips(name: str) -> InputError:
 @torch.no_grad()
 def dissect(teacher: nn.Module, example: Tensor, may_be_plain: bool = False) -> Anatomy:
     """Take a copy of the teacher apart, in at least float32, or say why its skips cannot go."""
+    check_arguments(teacher, example)
     if broken := [name for name, value in teacher.state_dict().items() if not value.isfinite().all()]:
         raise InputError(f"The weights hold NaN or infinity ({some(broken)}). Use a checkpoint from before that.")
     # On the CPU, as the reduced precision of CUDA convolutions would hide a wrong reading.
@@ -94,6 +95,8 @@ def dissect(teacher: nn.Module, example: Tensor, may_be_plain: bool = False) -> 
     expected, cost, leaves = model(probe.clone()), graph_cost(original), (Scaler,)
     if forks(original):
         original = trace(model := with_products_as_layers(model, original, probe), probe, leaves)
+    inside = (node for region in regions_in(original) for node in (*region.nodes, region.end))
+    check_no_hooks(model, inside, probe, "It cannot stay on a block that is rebuilt, so move it into a forward.")
     if not (forks(original) or may_be_plain or any(isinstance(part, Foldable) for part in teacher.modules())):
         raise no_skips(type(teacher).__name__)
     if has_parallel_branches(original):

@@ -3,11 +3,16 @@
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx, nn
+from torch.nn.modules.conv import _ConvNd
 
-from skipless.graph.operators import ACTIVATION, ADD, CONV, VIEW, is_a, is_per_channel
+from skipless.graph.operators import ACTIVATION, ADD, VIEW, is_a, is_per_channel
 from skipless.graph.trace import computed, layer, sources
+
+_WEIGHTED = {"linear", "conv1d", "conv2d", "conv3d"}
+_TRANSPOSED = {"convtranspose1d", "convtranspose2d", "convtranspose3d"}
 
 
 @dataclass(frozen=True)
@@ -68,11 +73,15 @@ def live_values(graph: fx.GraphModule) -> list[tuple[str, int]]:
 
 def step_of(node: fx.Node) -> Step:
     size = math.prod((node.meta["shape"] or ())[1:])
-    module, weight = layer(node), None
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear):
-        weight = module.weight.shape
-    elif is_a(node, CONV | {"linear"}) and len(node.all_input_nodes) > 1:
-        weight = node.all_input_nodes[1].meta["shape"]
-    if weight is None:
+    module: Any = layer(node)
+    called = module is None and is_a(node, _WEIGHTED | _TRANSPOSED) and len(node.all_input_nodes) > 1
+    if not (called or isinstance(module, _ConvNd | nn.Linear)):
         return Step(node, sources(node), size, is_per_channel(node) or is_a(node, ACTIVATION | ADD | VIEW))
-    return Step(node, sources(node), size, False, size * math.prod(weight[1:]), math.prod(weight) + weight[0])
+    weight = node.all_input_nodes[1].meta["shape"] if module is None else module.weight.shape
+    if is_a(node, _TRANSPOSED) or getattr(
+        module, "transposed", False
+    ):  # It applies its kernel once for each input value.
+        uses, biases = math.prod(node.all_input_nodes[0].meta["shape"][1:]), node.meta["shape"][1]
+    else:
+        uses, biases = size, weight[0]
+    return Step(node, sources(node), size, False, uses * math.prod(weight[1:]), math.prod(weight) + biases)

@@ -83,8 +83,13 @@ def read_block(graph: fx.GraphModule, region: Region, like: Tensor) -> ResidualB
 
 
 def _check_kind(region: Region) -> None:
+    if others := [node for node in region.nodes if is_a(node, {"conv1d", "conv3d"})]:
+        raise InputError(
+            f"{label(others[0])} is not two-dimensional, and skipless converts only blocks of Conv2d. For a "
+            "sequence, use Conv2d with kernels of height 1 on an input of height 1."
+        )
     attention = [node for node in region.nodes if is_a(node, ATTENTION)]
-    if attention or len(region.fork.meta["shape"]) == 3:
+    if attention or (len(region.fork.meta["shape"]) == 3 and any(is_a(node, {"linear"}) for node in region.nodes)):
         what = f"holds attention ({label(attention[0])})" if attention else "works on tokens"
         raise InputError(
             f"{region.name} {what}, as a transformer does, and that has no plain form. Give a convolutional network."

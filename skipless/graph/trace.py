@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from skipless.errors import InputError, gist
+from skipless.errors import InputError, gist, some
+from skipless.nn.hooks import hooks_matter
 from skipless.nn.modes import evaluating
 
 
@@ -20,6 +21,7 @@ class _Tracer(fx.Tracer):
         self.example, self.leaves = example, leaves
         self.values: dict[fx.Node, Any] = {}
         self.running = False
+        self.follows_hooks = False  # The root's own. fx follows only those of the modules that the root calls.
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return isinstance(m, self.leaves) or super().is_leaf_module(m, module_qualified_name)
@@ -35,7 +37,7 @@ class _Tracer(fx.Tracer):
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         # One input; options such as `return_features=False` keep their defaults.
         def forward(module: nn.Module, x: Tensor) -> Any:
-            return root_fn(module, x)
+            return module._call_impl(x) if self.follows_hooks else root_fn(module, x)
 
         return super().create_args_for_root(forward, is_module)
 
@@ -104,6 +106,7 @@ def trace(model: nn.Module, example: Tensor | None, leaves: tuple[type, ...] = (
     with torch.inference_mode(False), evaluating(model):
         if example is not None:
             check_runs(model, example)
+        tracer.follows_hooks = hooks_matter(model, model, example)
         try:
             graph = tracer.trace(model)
             for node in reversed(graph.nodes):
@@ -122,8 +125,44 @@ def trace(model: nn.Module, example: Tensor | None, leaves: tuple[type, ...] = (
                 delattr(model, constant)
 
 
+def check_arguments(model: nn.Module, example: Tensor) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError(
+            "The model is TorchScript, whose layers cannot be changed. Give the module that it was made from."
+        )
+    inputs = inspect.signature(model.forward).parameters.values()
+    needed = [
+        each.name
+        for each in inputs
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    if len(needed) > 1:
+        raise InputError(
+            f"{type(model).__name__} takes {len(needed)} inputs ({some(needed)}), and skipless handles one. "
+            "Give the part of it that takes the image alone, or wrap it in a module that supplies the others."
+        )
+    if not isinstance(example, Tensor) or not example.is_floating_point() or not example.numel():
+        kind = (
+            f"{example.dtype} of shape {list(example.shape)}" if isinstance(example, Tensor) else type(example).__name__
+        )
+        raise InputError(
+            f"The example is a {kind}. Give one floating-point tensor, such as torch.zeros(1, 3, 224, 224)."
+        )
+
+
+def check_no_hooks(model: nn.Module, nodes: Iterable[fx.Node], example: Tensor | None, way_out: str) -> None:
+    """Raise if one of these layers has a hook that matters. A graph holds the layers, but not what their hooks do."""
+    for node in nodes:
+        if (module := layer(node)) is not None and hooks_matter(model, module, example):
+            does = "may change" if example is None else "changes"
+            raise InputError(f"{node.target} has a forward hook that {does} the network's outputs. {way_out}")
+
+
 def check_runs(model: nn.Module, example: Tensor) -> Any:
     """The model's output for the example, or a message if it does not take that input."""
+    check_arguments(model, example)
     try:
         with evaluating(model):
             return model(example.clone())

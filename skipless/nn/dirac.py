@@ -36,7 +36,7 @@ class DiracConv2d(nn.Conv2d, Foldable):
         return dirac
 
     def kernel(self) -> Tensor:
-        direction = F.normalize(self.weight, dim=(1, 2, 3)) if self.normalised else self.weight  # type: ignore[arg-type]
+        direction = F.normalize(self.weight, dim=(1, 2, 3)) if self.normalised else self.weight
         return self.b.view(-1, 1, 1, 1) * direction + self.a.view(-1, 1, 1, 1) * self.delta
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Layers that train in one form and are delivered in another."""
 
-import copy
-
 from torch import nn
+
+from skipless.nn.copying import standard_copy
 
 
 class Foldable(nn.Module):
@@ -13,7 +13,7 @@ class Foldable(nn.Module):
 
 def folded_copy(model: nn.Module) -> nn.Module:
     """A copy of the network in eval mode, with each of its Foldable parts folded."""
-    return copy.deepcopy(model, {id(part): part.folded() for part in _outermost(model)}).eval()
+    return standard_copy(model, {id(part): part.folded() for part in _outermost(model)}).eval()
 
 
 def _outermost(module: nn.Module) -> list[Foldable]:

@@ -1,6 +1,5 @@
 """Running a network without changing it, and comparing what comes out."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+
+from skipless.nn.copying import standard_copy
 
 EXACT = 1e-4  # The largest error, relative to the largest output, that counts as rounding.
 
@@ -37,7 +38,7 @@ def watching(modules: Iterable[nn.Module], see: Callable[[nn.Module, Any, Any], 
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model).eval().requires_grad_(False)
+    return standard_copy(model).eval().requires_grad_(False)
 
 
 def tensors_in(output: Any) -> list[Tensor]:
