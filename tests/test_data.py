@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
+import timm
 import torch
+from conftest import linked
 from PIL import Image
 from timm.data import create_transform
 
@@ -10,6 +14,7 @@ from skipless.data.classes import match_classes
 from skipless.data.images import Images, split
 from skipless.data.preprocessing import IMAGENET, Preprocessing
 from skipless.data.sources import find_data
+from skipless.zoo.names import build
 
 TINY = Preprocessing((8, 8), *IMAGENET)
 GREY = np.random.default_rng(0).integers(0, 256, (8, 8), np.uint8)
@@ -120,3 +125,82 @@ def test_augmentation_mirrors_only_when_allowed(size):
         return (row[:, size[1] // 2 + 2] > row[:, size[1] // 2 - 2]).sum()
 
     assert rising(False) == 64 and 16 < rising(True) < 48
+
+
+@pytest.mark.parametrize(("crop_mode", "resize"), [("squash", "stretch"), ("border", "letterbox")])
+@pytest.mark.parametrize("size", [(300, 451), (517, 240)])
+def test_timms_other_crop_modes(crop_mode, resize, size):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
+    ours = Preprocessing((224, 224), *IMAGENET, 0.95, "bicubic", resize)
+    actual = ours.normalise(torch.tensor(ours.pixels(image)).permute(2, 0, 1))
+    expected = create_transform(224, crop_pct=0.95, interpolation="bicubic", crop_mode=crop_mode)(image)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_timm_model_brings_its_crop_mode():
+    assert timm.get_pretrained_cfg(name := "convnext_tiny.fb_in22k_ft_in1k_384").crop_mode == "squash"
+    with torch.device("meta"):
+        assert build(name, False).preprocessing["resize"] == "stretch"
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize(("ink", "ground"), [(0, 255), (255, 0)])
+def test_a_drawing_on_a_transparent_ground_shows(mode, ink, ground, tmp_path):
+    strokes = GREY > 128
+    drawing = Image.fromarray(np.dstack([*[np.full_like(GREY, ink)] * 3, 255 * strokes.astype(np.uint8)]))
+    drawing.convert(mode).save(tmp_path / "drawing.png")
+    assert np.array_equal(TINY.pixels(Image.open(tmp_path / "drawing.png"))[..., 0], np.where(strokes, ink, ground))
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+def test_deep_grey_is_scaled_by_the_bits_that_it_uses(bits):
+    assert np.array_equal(TINY.pixels(Image.fromarray(GREY.astype(np.uint16) << (bits - 8)))[..., 0], GREY)
+
+
+def test_images_of_one_colour_are_no_data_set(tmp_path):
+    for number in range(30):
+        write(tmp_path / f"{number}.png", np.full((8, 8), 7, np.uint8))
+    with pytest.raises(skipless.InputError, match="each decodes to the one colour 7, 7, 7"):
+        split(find_data(str(tmp_path)), TINY, None, 0.1, 10)
+
+
+@pytest.mark.parametrize(
+    ("train", "validation"),
+    [("seg_train/seg_train", "seg_test/seg_test"), ("Training", "Testing"), ("train", "eval"), ("TrainSet", "val2017")],
+)
+def test_split_folders_under_other_names(train, validation, tmp_path):
+    for name in (f"{train}/cat/1.png", f"{train}/dog/2.png", f"{validation}/cat/3.png", "seg_pred/4.png"):
+        write(tmp_path / name)
+    source = find_data(str(tmp_path))
+    assert (source.train.classes, len(source.train), len(source.validation)) == (["cat", "dog"], 2, 1)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    for name in ("bus", "tank", "tractor", "train"):
+        write(tmp_path / name / "1.png")
+    assert find_data(str(tmp_path)).train.classes == ["bus", "tank", "tractor", "train"]
+
+
+def test_folders_that_look_like_splits_are_not_taken_for_classes(tmp_path):
+    for name in ("a/cat", "a/dog", "b/cat", "b/dog"):
+        write(tmp_path / name / "1.png")
+    with pytest.raises(skipless.InputError, match="look like splits"):
+        find_data(str(tmp_path))
+
+
+def test_an_empty_class_folder_shifts_no_label(cli, teacher, digit_folders):
+    data = linked(digit_folders, Path("data"), 20)
+    for picture in data.glob("*/3/*"):
+        picture.unlink()
+    report = cli("convert", *teacher[1:], "--data", data, "--budget", 3, "--json").json
+    assert report["classes"] == list("0123456789") and report["teacher"]["accuracy"] > 90
+    assert "class folder 3 in" in cli("train", "--model", "cifar_resnet20", "--data", data).err
+
+
+def test_more_class_folders_than_outputs_are_refused(cli, teacher):
+    for number in range(300):
+        write(Path("data", f"class{number // 3}", f"{number}.png"), np.roll(GREY, number))
+    result = cli("convert", *teacher[1:], "--data", "data", "--budget", 3)
+    assert result.status == 2 and "100 classes do not match the teacher's 10 outputs" in result.err
+    result = cli("convert", *teacher[1:], "--data", "data", "--budget", 3, "--ignore-labels", "--mean", 0.5, "--json")
+    assert "no labels, as --ignore-labels asks" in result.err and result.json["data"]["quoted"] == 60

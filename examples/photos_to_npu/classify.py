@@ -12,19 +12,24 @@ from PIL import Image, ImageOps
 
 
 def pixels_of(path, preprocessing):
-    image = ImageOps.exif_transpose(Image.open(path)).convert("L" if len(preprocessing["mean"]) == 1 else "RGB")
+    image = ImageOps.exif_transpose(Image.open(path)).convert("RGBA")
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    image = image.convert("L" if len(preprocessing["mean"]) == 1 else "RGB")
     height, width = preprocessing["size"]
     tall, wide = (int(side / preprocessing["crop_fraction"]) for side in (height, width))
+    resampling, resize = Image.Resampling[preprocessing["interpolation"].upper()], preprocessing.get("resize", "crop")
+    if resize == "letterbox":
+        image = ImageOps.pad(
+            image, (wide, tall), resampling, tuple(round(255 * each) for each in preprocessing["mean"])
+        )
     cover = max(wide, image.width * tall // image.height), max(tall, image.height * wide // image.width)
-    image = image.resize(cover, Image.Resampling[preprocessing["interpolation"].upper()])
+    image = image.resize(cover if resize == "crop" else (wide, tall), resampling)
     left, top = round((image.width - width) / 2), round((image.height - height) / 2)
     return np.atleast_3d(image.crop((left, top, left + width, top + height)))[None]
 
 
 def main(model, *photos):
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # Else INT8 sums saturate on x86 without VNNI.
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
     preprocessing = about["preprocessing"]
     for photo in photos:

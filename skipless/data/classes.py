@@ -1,8 +1,10 @@
 """Matching class folders to a teacher's outputs."""
 
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass
 
+from skipless.data.listing import Listing
 from skipless.errors import InputError, some
 
 WAYS_OUT = "--finetune to first fit the teacher to them, or --ignore-labels to distil without labels"
@@ -21,6 +23,14 @@ class ClassMap:
                 f"The validation classes {some(unknown)} are not among the training classes. Rename or remove them."
             )
         return outputs
+
+
+def match_listing(listing: Listing, known: list[str] | None, outputs: int, only_these: bool) -> ClassMap:
+    """As `match_classes`. Folders without pictures keep their places as classes, if they then fit the teacher."""
+    if listing.imageless:
+        with suppress(InputError):
+            return match_classes(sorted(listing.classes + listing.imageless), known, outputs, only_these)
+    return match_classes(listing.classes, known, outputs, only_these)
 
 
 def match_classes(folders: list[str], known: list[str] | None, outputs: int, only_these: bool) -> ClassMap:

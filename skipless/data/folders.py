@@ -7,24 +7,54 @@ from pathlib import Path
 import numpy as np
 
 from skipless.data.listing import Files
+from skipless.errors import some
 
 # HEIC needs a plug-in for Pillow. Without one such pictures are reported as unreadable, and not passed over.
 SUFFIXES = {f".{kind}" for kind in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pgm png ppm tif tiff webp".split()}  # noqa: SIM905
 
 
 def pictures_in(folder: Path) -> Files:
-    found = {
-        child.name: paths
+    folder = unwrapped(folder)
+    every = {
+        child.name: _packed(f"{child.name}{os.sep}{path}" for path in files_under(child, SUFFIXES))
         for child in subfolders(folder)
-        if len(paths := _packed(f"{child.name}{os.sep}{path}" for path in files_under(child, SUFFIXES)))
     }
-    loose = _packed(_wanted((entry.name for entry in os.scandir(folder) if entry.is_file()), SUFFIXES))
+    found, loose = {name: paths for name, paths in every.items() if len(paths)}, _packed(_loose_pictures(folder))
     counts = [len(paths) for paths in found.values()]
     # A stray preview beside class folders is no sample, and a stray folder beside many pictures is no class.
     if not found or sum(counts) < len(loose):
-        return Files(folder, loose, np.zeros(len(loose), np.int32))
+        files = Files(folder, loose, np.zeros(len(loose), np.int32))
+        files.left_out = (
+            f"the {sum(counts):,} images in {some(found)}, as {folder} holds more outside any folder" if found else None
+        )
+        return files
     labels = np.arange(len(found), dtype=np.int32).repeat(counts)
-    return Files(folder, np.concatenate(list(found.values())), labels, list(found))
+    files = Files(folder, np.concatenate(list(found.values())), labels, list(found))
+    files.imageless = [name for name in every if name not in found]
+    files.left_out = f"the {len(loose):,} images in {folder} that are in no class folder" if len(loose) else None
+    return files
+
+
+def unwrapped(folder: Path) -> Path:
+    """Past folders that only hold one other, as archives unpack: `seg_train/seg_train/<class>`."""
+    while len(inner := picture_folders(folder)) == 1 and not (_loose_pictures(folder) or _loose_pictures(inner[0])):
+        if inner[0].resolve() in (folder.resolve(), *folder.resolve().parents):  # A link in a circle.
+            break
+        folder = inner[0]
+    return folder
+
+
+def picture_folders(folder: Path) -> list[Path]:
+    return [child for child in subfolders(folder) if next(files_under(child, SUFFIXES), None)]
+
+
+def is_empty(folder: Path) -> bool:
+    names = (path.name for path in folder.iterdir())
+    return all(_is_hidden(name) or name.lower() in ("thumbs.db", "desktop.ini") for name in names)
+
+
+def _loose_pictures(folder: Path) -> list[str]:
+    return _wanted((entry.name for entry in os.scandir(folder) if entry.is_file()), SUFFIXES)
 
 
 def subfolders(folder: Path) -> list[Path]:

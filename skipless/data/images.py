@@ -23,6 +23,7 @@ CACHE_BYTES, VALIDATION_CACHE_BYTES = 512 * 1024**2, 32 * 1024**2
 READ_IMAGES, READ_BYTES = 512, 32 * 1024**2  # The most that is decoded at a time.
 BATCHES_AHEAD = 4
 FEWEST_IMAGES = 20  # To train or to score a teacher on.
+SAMPLED_IMAGES = 128
 CHECKED_IMAGES = 2048  # So many training pictures are read before a run starts.
 
 Batch = tuple[Tensor, Tensor | None]
@@ -56,6 +57,24 @@ class Images:
         """Without those that are known to be unreadable, once so many have been tried."""
         deque(self.part(slice(checking)).batches(), maxlen=0)
         return self.part(torch.from_numpy(self.decoder.rows[self.members.numpy()] != BROKEN))
+
+    def check_usable(self, name: str) -> None:
+        """Raise if a sample from all over the set holds no picture that can be read, or only one colour."""
+        colours: set[tuple[int, ...]] = set()
+        for pixels, _ in self.part(slice(None, None, 1 + len(self) // SAMPLED_IMAGES)).batches():
+            colours |= {tuple(pixels.amin((0, 2, 3)).tolist()), tuple(pixels.amax((0, 2, 3)).tolist())}
+            if len(colours) > 1:
+                return
+        if not colours:
+            raise InputError(
+                f"None of these images in {name} can be read: {some(self.decoder.unreadable)}. Check that they "
+                "are whole."
+            )
+        if len(self) >= FEWEST_IMAGES // 2:  # A few may be blank by chance.
+            raise InputError(
+                f"The images in {name} are all alike: each decodes to the one colour {some(colours.pop())}, as "
+                f"{self.decoder.listing.place(int(self.members[0]))} does. Save them as ordinary 8-bit pictures."
+            )
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """Channels-last bytes with their labels, in order."""
@@ -111,10 +130,6 @@ def split(
     if source.validation:
         quote = Images(source.validation, preprocessing, classes, VALIDATION_CACHE_BYTES)
     for images in filter(None, (fit, choose, quote)):
-        if next(images.part(slice(None, None, 1 + len(images) // 64)).batches(), None) is None:
-            raise InputError(
-                f"None of these images in {source.name} can be read: {some(images.decoder.unreadable)}. Check that "
-                "they are whole."
-            )
+        images.check_usable(source.name)
     checked = min(CHECKED_IMAGES, len(train.decoder.cache))
     return Splits(fit.readable(checked), choose, quote, not source.validation)

@@ -22,6 +22,8 @@ class Listing(ABC):
     def __init__(self, labels: np.ndarray, classes: Sequence[str] = ()) -> None:
         """`labels` are positions in `classes`. Without classes the pictures are unlabelled."""
         self.labels, self.classes = labels, list(classes)
+        self.imageless: list[str] = []  # Folders beside the classes' that hold no pictures, and may be classes too.
+        self.left_out: str | None = None  # In words, pictures that were found and are not listed.
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -1,6 +1,5 @@
 """What `--data` names: folders of pictures, Parquet files or a built-in set."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +8,12 @@ import numpy as np
 import torch
 from PIL import ImageOps
 
-from skipless.data.folders import SUFFIXES, files_under, pictures_in, subfolders
+from skipless.data.folders import SUFFIXES, files_under, pictures_in, unwrapped
+from skipless.data.layout import TRAINING_WORDS, VALIDATION_WORDS, split_folders, words_in
 from skipless.data.listing import NOTHING, UNREADABLE, Arrays, Listing
 from skipless.data.shards import Shards
 from skipless.errors import InputError, gist, some
 
-TRAINING_NAMES = ("train", "training")
-VALIDATION_NAMES = ("val", "valid", "validation", "test")
 PARQUET = ".parquet"
 
 
@@ -55,15 +53,11 @@ def find_data(name: str) -> Source:
 
 
 def _folder(root: Path) -> Source:
-    folders = {folder.name.lower(): folder for folder in subfolders(root)}
-    training = next((folders[name] for name in TRAINING_NAMES if name in folders), None)
-    validations = [folders[name] for name in VALIDATION_NAMES if name in folders]
-    train = pictures_in(training or root)
+    training, validation = split_folders(unwrapped(root))
+    train = pictures_in(training)
     if len(train) < 10 and (files := list(files_under(root, {PARQUET}))):  # A data card may have a figure or two.
         return _parquet(root, files, str(root))
-    if training is None and validations and len(validations) == len(folders):
-        raise InputError(f"{root} has {validations[0].name}/ but no train/. Put the training images in train/.")
-    parts = [train, pictures_in(validations[0])] if training and validations else [train]
+    parts = [train] if validation is None else [train, pictures_in(validation)]
     for empty in (part for part in parts if not part):
         raise InputError(
             f"There are no images in {empty.folder}. Put them there, or in one folder a class "
@@ -76,11 +70,11 @@ def _parquet(root: Path, paths: list[str], name: str) -> Source:
     """The last word in a file's path that names a split says which it is in."""
     splits = defaultdict(list)
     for path in paths:
-        words = [word for word in re.findall("[a-z]+", path.lower()) if word in (*TRAINING_NAMES, *VALIDATION_NAMES)]
+        words = [word for word in words_in(path) if word in (*TRAINING_WORDS, *VALIDATION_WORDS)]
         splits[words[-1] if words and len(paths) > 1 else ""].append(root / path)
     train, validation = (
         next((splits[name] for name in names if name in splits), [])
-        for names in ((*TRAINING_NAMES, ""), VALIDATION_NAMES)
+        for names in ((*TRAINING_WORDS, ""), VALIDATION_WORDS)
     )
     if not train:
         raise InputError(f"{root} has {validation[0].name} but no training files. Name them train-*.parquet.")

@@ -1,6 +1,5 @@
 """A model as the commands take it: architecture, weights, preprocessing and class names."""
 
-import copy
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from skipless.data.preprocessing import IMAGENET, Preprocessing, for_channels
 from skipless.data.sources import Source
 from skipless.errors import InputError
 from skipless.graph.trace import check_runs, trace
+from skipless.nn.copying import standard_copy
 from skipless.nn.modes import looks_untrained
 from skipless.zoo.heads import Head, count_outputs, find_head, reset_head
 from skipless.zoo.names import Built, build, is_factory, is_in_zoo, is_run
@@ -29,6 +29,7 @@ class ModelOptions:
     input_size: tuple[int, int] | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    channels: int | None = None  # As the user states them. The model decides.
 
     @property
     def short_name(self) -> str:
@@ -62,7 +63,7 @@ def open_model(options: ModelOptions, source: Source | None, pretrained: bool) -
     else:
         built = _with_weights(options, options.weights)
     preprocessing = _preprocessing(options, built, source)
-    model = _for_channels_last(built.model.float().cpu().eval(), preprocessing)
+    model = _for_channels_last(standard_copy(built.model).float().cpu().eval(), preprocessing)
     stated = "mean" in built.preprocessing and options.weights is None
     guessed = not (stated or options.mean or options.std)
     return Classifier(model, preprocessing, built.classes, guessed=guessed)
@@ -96,7 +97,7 @@ def _for_channels_last(model: nn.Module, preprocessing: Preprocessing) -> nn.Mod
     """The model or, if it calls `view` on a feature map, which fails in the faster layout, its trace."""
     example = preprocessing.example()
     try:
-        check_runs(copy.deepcopy(model).to(memory_format=torch.channels_last), example)
+        check_runs(standard_copy(model).to(memory_format=torch.channels_last), example)
     except InputError:
         return trace(model, example)
     return model
@@ -123,6 +124,11 @@ def _with_weights(options: ModelOptions, path: Path) -> Built:
 def _preprocessing(options: ModelOptions, built: Built, source: Source | None) -> Preprocessing:
     channels = next((conv.in_channels for conv in built.model.modules() if isinstance(conv, nn.Conv2d)), 3)
     channels = 1 if channels == 1 else 3
+    if options.channels not in (None, channels):
+        raise InputError(
+            f"{options.name} takes images of {channels} channels, not {options.channels}. Give --input-size just the "
+            "height and width."
+        )
     fields: dict[str, Any] = {"mean": IMAGENET[0], "std": IMAGENET[1], **built.preprocessing}
     for name, given in (("mean", options.mean), ("std", options.std)):
         if given is not None and len(given) not in (1, channels):

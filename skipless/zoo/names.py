@@ -81,6 +81,7 @@ def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
         "std": config["std"],
         "crop_fraction": config["crop_pct"],
         "interpolation": config["interpolation"],
+        "resize": {"squash": "stretch", "border": "letterbox"}.get(config.get("crop_mode"), "crop"),
     }
     names = config.get("label_names") or (_imagenet_ids() if config["num_classes"] == 1000 else None)
     return Built(model, preprocessing, names if not options else None)
