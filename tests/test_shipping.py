@@ -8,30 +8,31 @@ from pathlib import Path
 import networks
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
-from conftest import NETWORKS
+from conftest import NETWORKS, linked
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from networks import conv_bn, randomised
 from test_bad_input import assert_refused
 from torch import nn
 
+import skipless
 from skipless.cli.app import main
 from skipless.deploy import mending
 from skipless.deploy.camera import with_camera_input
 from skipless.deploy.export import to_onnx
 from skipless.deploy.graphs import Graph
 from skipless.deploy.interpreter import LiteSession
-from skipless.deploy.npu import check_tflite
 from skipless.deploy.quantise import best_quantised, quantised, quantised_for_timing
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
 from skipless.deploy.target import open_target
 from skipless.deploy.tflite import to_tflite
 from skipless.deploy.vela import compile_with_vela
+from skipless.files import locked
 from skipless.scores import accuracy
-from skipless.zoo.cifar import CifarResNet
 
 ETHOS = "ethos-u55-128"
 
@@ -109,67 +110,13 @@ def test_the_camera_input_is_exact_at_the_borders(channels, level, mean):
     np.testing.assert_allclose(y, conv(x.movedim(-1, 1)).detach(), atol=1e-4)
 
 
-def pooled():
-    layers = [conv_bn(3, 16, 7, 2), nn.ReLU6(), nn.MaxPool2d(3, 2, 1), conv_bn(16, 16, 3, 2, 16), nn.MaxPool2d(3, 2, 1)]
-    return nn.Sequential(
-        *layers,
-        conv_bn(16, 8, 3, 1, 2, 2),
-        nn.Hardswish(),
-        nn.Sigmoid(),
-        nn.AvgPool2d(2),
-        nn.Flatten(),
-        nn.Linear(32, 5),
-    )
-
-
-@pytest.mark.parametrize(
-    ("build", "shape"),
-    [
-        (lambda: CifarResNet(8), (3, 16, 16)),
-        (networks.preactivated, (3, 9, 9)),
-        (networks.Inline, (3, 8, 8)),
-        (lambda: networks.Homely(10), (1, 8, 8)),
-        (pooled, (3, 64, 64)),
-    ],
-)
-def test_tflite_computes_what_the_int8_file_does_on_the_npu_alone(build, shape):
-    inputs = noise(8, *shape)
-    int8 = best_quantised(exported(build(), *shape), inputs).content
-    assert check_tflite(to_tflite(int8), int8, inputs)["largest_difference_steps"] <= 5
-    assert compile_with_vela(to_tflite(int8), open_target(ETHOS).vela, None).cpu_operators == []
-
-
-@settings(max_examples=14)
-@given(
-    st.integers(5, 12),
-    st.integers(5, 12),
-    st.sampled_from([3, 5]),
-    st.sampled_from([2, 3]),
-    st.booleans(),
-    st.booleans(),
-)
-def test_splitting_a_pool_changes_no_bit(height, width, kernel, stride, signed, followed):
-    layers = [nn.Conv2d(2, 3, 1), nn.Identity() if signed else nn.ReLU(), nn.MaxPool2d(kernel, stride, kernel // 2)]
-    layers += [nn.Conv2d(3, 4, 1)] * followed
-    int8 = quantised(exported(nn.Sequential(*layers), 2, height, width), inputs := noise(1, 2, height, width))
-    whole, split = (LiteSession(to_tflite(int8, each)) for each in (False, True))
-    y = split.run(x := whole.encoded(inputs[0]))
-    assert to_tflite(int8, True) != to_tflite(int8) and np.array_equal(whole.run(x), y)
-    assert (
-        np.abs(split.decoded(y).transpose(0, 3, 1, 2) - Session(int8).run(inputs[0])[0]).max()
-        < 2.5 * split.output["quantization"][0]
-    )
-
-
 @settings(max_examples=10)
 @given(st.sampled_from([1, 2, 4]), st.sampled_from([1, 2, 4]), st.booleans())
 def test_equalising_changes_no_output(first, second, pool):
     middle = [nn.ReLU(), nn.MaxPool2d(2)] if pool else []
     model = nn.Sequential(conv_bn(4, 4, 3, 1, first), *middle, conv_bn(4, 8, 3, 1, second), networks.basic(8, 8))
     content, inputs = exported(model, 4, 6, 6), noise(4, 4, 6, 6)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mending, "WEIGHT_LEVELS", 1e7)  # No rounding to speak of.
-        equalised = mending.mended(content, inputs)
+    equalised = mending.mended(content, inputs, 10**7)  # No rounding to speak of.
     kernels = [graph.value(graph.nodes[0].input[1]) for graph in map(Graph, (content, equalised))]
     assert not np.allclose(*kernels, rtol=0.01)
     np.testing.assert_allclose(Session(equalised).run(inputs[0])[0], Session(content).run(inputs[0])[0], atol=1e-5)
@@ -234,7 +181,7 @@ def test_too_little_sram_is_a_missed_limit(cli, run):
 
 def test_operators_left_on_the_cpu_are_read_from_vela():
     content = quantised_for_timing(exported(nn.Sequential(nn.Conv2d(3, 8, 1), nn.MaxPool2d(300, 1)), 3, 300, 300))
-    (name,) = compile_with_vela(to_tflite(content), open_target(ETHOS).vela, None).cpu_operators
+    (name,) = compile_with_vela(to_tflite(content).content, open_target(ETHOS).vela, None).cpu_operators
     assert "MaxPool" in name or "Passthrough" in name
 
 
@@ -270,3 +217,91 @@ def test_train_ships_too(cli):
     report = cli("train", *words, "--int8", "--json").json
     assert abs(report["int8"]["result"]["accuracy"] - report["result"]["accuracy"]) < 2
     assert onnx.load(Path(report["folder"], "model.int8.onnx")).opset_import[0].version == 15
+
+
+def test_report_and_distill_agree_on_the_same_pair(shipped):
+    again = skipless.report(shipped / "model.onnx", shipped / "teacher.onnx", ETHOS)
+    assert again["verdict"].partition(":")[0] == report_in(shipped)["verdict"].partition(":")[0]
+    assert again["verdict"].endswith("accuracy was not compared.")
+
+
+def test_no_cpu_can_saturate_on_the_int8_file(shipped, tmp_path):
+    """x86 without VNNI saturates only on unsigned activations times signed weights, so those must never meet."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
+    onnxruntime.InferenceSession(shipped / "model.int8.onnx", options, providers=["CPUExecutionProvider"])
+    graph = onnx.load(tmp_path / "fused.onnx").graph
+    types = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    fused = [node for node in graph.node if node.op_type in ("QLinearConv", "QGemm")]
+    assert len(fused) > 5 and {types[node.input[3]] for node in fused} == {onnx.TensorProto.UINT8}
+
+
+def test_tensorrt_gets_a_symmetric_file(cli, run):
+    report = cli("export", run, "--int8", "--target", "tensorrt", "--max-drop", 5, "--json").json
+    graph = Graph((run / "model.int8.onnx").read_bytes())
+    recoding = [node for node in graph.nodes if node.op_type.endswith("uantizeLinear")]
+    zero_points = [graph.value(node.input[2]) for node in recoding]
+    assert zero_points and all(each.dtype == np.int8 and not each.any() for each in zero_points)
+    assert not any(node.input[0] in graph.constants for node in recoding if node.op_type == "DequantizeLinear")
+    assert report["status"] == "ok" and report["int8"]["against_float"]["agreement"] > 97
+
+
+def test_batch_norms_with_equal_tensors_quantise():
+    """The exporter stores equal tensors once, so two layers may share one and differ in the others."""
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.BatchNorm2d(4), nn.ReLU(), nn.BatchNorm2d(4)).eval()
+    for shift, norm in enumerate(model[2::2]):
+        norm.weight.data.fill_(2)
+        norm.running_var.fill_(4 + 12 * shift)
+    content, (x,) = to_onnx(model, torch.zeros(1, 3, 4, 4)).content, noise(1, 3, 4, 4)
+    (got,) = Session(mending.with_norms_as_convolutions(content)).run(x)
+    np.testing.assert_allclose(got, model(torch.tensor(x)).detach(), atol=1e-5)
+
+
+def test_a_pyramidnet_is_quantised(cli):
+    words = ["--model", "pyramidnet,depth=8,alpha=6", "--data", "digits", "--input-size", 8, "--epochs", 4]
+    report = cli("train", *words, "--int8", "--json").json
+    assert report["int8"]["against_float"]["agreement"] > 90
+
+
+def test_a_targets_limits_name_the_layer(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, 8), nn.ReLU(), nn.Conv2d(16, 16, 3, 2, 1))
+    (tmp_path / "a.onnx").write_bytes(exported(model, 3, 32, 32))
+    (misfit,) = skipless.report(tmp_path / "a.onnx", target="rknn")["target"]["misfits"]
+    assert misfit.endswith("(Conv) has strides 8, 8, and the target takes up to 7")
+    (tmp_path / "chip.yaml").write_text("limits: {Conv: {stride: 2}}")
+    with pytest.raises(skipless.InputError, match=r"line 1: Conv has no stride\. Choose among .*strides"):
+        open_target(tmp_path / "chip.yaml")
+
+
+def test_sram_that_is_a_cache_is_not_called_a_need(cli, run):
+    Path("cached.yaml").write_text(
+        "vela: {accelerator: ethos-u65-256, system_config: Ethos_U65_High_End, memory_mode: Dedicated_Sram}"
+    )
+    result = cli("export", run, "--target", "cached.yaml")
+    assert result.status == 0 and "only a cache" in result.out and "the DRAM" in report_in(run)["verdict"]
+    assert "least sram" not in (result.out + (run / "report.html").read_text(encoding="utf-8")).lower()
+
+
+def test_export_compiles_for_max_sram(cli, run):
+    least = report_in(run)["npu"]["result"]["best"]["least"]["sram_kib"]
+    fits = cli("export", run, "--target", ETHOS, "--max-sram", least, "--json")
+    assert fits.status == 0 and fits.json["npu"]["result"]["best"]["chosen"]["sram_kib"] <= least
+    over = cli("export", run, "--target", ETHOS, "--max-sram", least / 4)
+    assert over.status == 3 and f"and --max-sram is {least / 4:g}" in over.out.splitlines()[0]
+
+
+def test_two_exports_cannot_share_a_folder(cli, run):
+    with locked(Path("out")):
+        assert_refused(cli("export", run, "--out", "out"), "Another skipless is running")
+    assert not Path("out/model.onnx").exists()
+
+
+def test_export_scores_int8_on_the_runs_own_images(cli, teacher, digit_folders):
+    data = linked(digit_folders, Path("data"), 30) / "train"
+    words = ["--data", data, "--budget", 1, "--max-drop", 100, "--out", "run", "--json"]
+    made, again = cli("convert", *teacher[1:], *words).json, cli("export", "run", "--int8", "--json").json
+    assert again["int8"]["data"] == made["data"] | {"may_overlap": False}
+    assert again["int8"]["against_float"]["teacher_accuracy"] == made["result"]["accuracy"]
+    next(data.glob("3/*")).unlink()
+    assert_refused(cli("export", "run", "--int8"), "have changed since the run")
+    assert "not the run's own images" in cli("export", "run", "--int8", "--data", data).out

@@ -56,12 +56,11 @@ def _run_onnx(content: bytes, pixels: np.ndarray, x: np.ndarray) -> dict[str, di
         "input": {"name": graph.inputs[0], "layout": "NHWC" if x is pixels else "NCHW", "values": x},
         "output": {"name": graph.outputs[0], "values": session.run(x)[0]},
     }
-    if quantisers := [node for node in graph.nodes if node.op_type == "QuantizeLinear"]:
-        for facts, node in zip(ends.values(), (quantisers[0], quantisers[-1]), strict=True):
-            facts["inner_uint8"] = {
-                "scale": graph.value(node.input[1]).item(),
-                "zero_point": graph.value(node.input[2]).item(),
-            }
+    beside = (graph.readers[graph.inputs[0] + "_normalised" * (x is pixels)][0], graph.makers[graph.outputs[0]])
+    for facts, node in zip(ends.values(), beside, strict=True):
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            scale, zero_point = map(graph.value, node.input[1:])
+            facts[f"inner_{zero_point.dtype.name}"] = {"scale": scale.item(), "zero_point": zero_point.item()}
     return ends
 
 

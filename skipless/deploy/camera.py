@@ -22,10 +22,10 @@ def with_camera_input(content: bytes, mean: Sequence[float], std: Sequence[float
         helper.make_node("Cast", [name], [f"{name}_float"], "camera_cast", to=TensorProto.FLOAT),
         helper.make_node("Transpose", [f"{name}_float"], [f"{name}_planes"], "camera_planes", perm=[0, 3, 1, 2]),
         helper.make_node(
-            "Sub", [f"{name}_planes", graph.set("camera_mean", shift)], [f"{name}_centred"], "camera_shift"
+            "Sub", [f"{name}_planes", graph.add("camera_mean", shift)], [f"{name}_centred"], "camera_shift"
         ),
         helper.make_node(
-            "Mul", [f"{name}_centred", graph.set("camera_gain", 1 / scale)], [f"{name}_normalised"], "camera_scale"
+            "Mul", [f"{name}_centred", graph.add("camera_gain", 1 / scale)], [f"{name}_normalised"], "camera_scale"
         ),
     ]
     pixels = helper.make_tensor_value_info(name, TensorProto.UINT8, [shape[0], *shape[2:], shape[1]])

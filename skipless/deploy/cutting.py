@@ -1,8 +1,19 @@
 """A file's own layers without its skips: useless as a model, but it costs what a plain one of those layers would."""
 
+from itertools import permutations
+
 from skipless.deploy.graphs import Graph
 
-_LINEAR = {"AveragePool", "BatchNormalization", "DequantizeLinear", "Identity", "Pad", "QuantizeLinear", "Slice"}
+_RESAMPLING = {
+    "AveragePool",
+    "BatchNormalization",
+    "DequantizeLinear",
+    "Identity",
+    "MaxPool",
+    "Pad",
+    "QuantizeLinear",
+    "Slice",
+}
 
 
 def without_skips(content: bytes) -> bytes:
@@ -11,12 +22,11 @@ def without_skips(content: bytes) -> bytes:
     for node in graph.nodes:
         sources = [name for name in node.input if name in graph.computed]
         if node.op_type in ("Add", "Sum") and len(sources) == len(node.input) == 2:
-            shortcut, branch = sorted(sources, key=lambda name: len(ancestors[name]))
-            if (
-                _is_shortcut(graph, shortcut, ancestors[branch])
-                and graph.shapes[branch] == graph.shapes[node.output[0]]
-            ):
-                node.op_type, node.input[:] = "Identity", [branch]
+            for shortcut, branch in permutations(sorted(sources, key=lambda name: len(ancestors[name]))):
+                whole = graph.shapes[branch] == graph.shapes[node.output[0]]
+                if whole and _is_shortcut(graph, shortcut, ancestors[branch]):
+                    node.op_type, node.input[:] = "Identity", [branch]
+                    break
         earlier = frozenset().union(*(ancestors[name] for name in sources))
         ancestors |= {name: earlier | {name} for name in node.output if sources}
     return _without_identities(Graph(graph.content()))
@@ -27,7 +37,7 @@ def _is_shortcut(graph: Graph, name: str, branch: frozenset[str]) -> bool:
     while name not in branch:
         maker = graph.makers.get(name)
         convolutions += maker is not None and maker.op_type == "Conv"
-        if maker is None or maker.op_type not in {*_LINEAR, "Conv"} or convolutions > 1:
+        if maker is None or maker.op_type not in {*_RESAMPLING, "Conv"} or convolutions > 1:
             return False
         name = maker.input[0]
     return True

@@ -16,7 +16,7 @@ from skipless.deploy.lowering import lower
 from skipless.deploy.runtime import Session
 from skipless.errors import InputError, gist
 from skipless.files import write_bytes
-from skipless.graph.trace import check_runs
+from skipless.graph.trace import check_arguments, check_runs
 from skipless.memory import release_memory
 from skipless.nn.folding import folded_copy
 from skipless.nn.modes import EXACT, frozen_copy, noise_like, relative_error, tensors_in
@@ -51,6 +51,7 @@ def to_onnx(
 ) -> Exported:
     """The checked file, with BatchNorm folded and each entry of `about` as JSON in its metadata."""
     check_opset(opset)
+    check_arguments(model, example)
     probe = noise_like(example.float().cpu()).contiguous()
     reference = frozen_copy(model).float().cpu()
     expected = tensors_in(check_runs(reference, probe))

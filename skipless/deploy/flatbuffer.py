@@ -1,11 +1,31 @@
 """Assembling a TFLite file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+
+ALIGNMENT = 16  # The schema's `force_align`, on which TFLite Micro's kernels rely.
+# The first version of each operator that takes INT8 (TensorFlow Lite's op_version.cc). Most got it in their second.
+_INT8_VERSIONS = {
+    "CONV_2D": 3,
+    "DEPTHWISE_CONV_2D": 3,
+    "FULLY_CONNECTED": 4,
+    "HARD_SWISH": 1,
+    "QUANTIZE": 1,
+    "RESHAPE": 1,
+}
+
+
+class _AlignedBuilder(flatbuffers.Builder):
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        if x.dtype == np.uint8:  # A buffer's data.
+            self.Prep(ALIGNMENT, x.size)
+        return super().CreateNumpyVector(x)
 
 
 @dataclass(frozen=True)
@@ -42,7 +62,9 @@ class Builder:
         code, codes = getattr(schema.BuiltinOperator, op), self.model.operatorCodes
         if code not in [known.builtinCode for known in codes]:
             codes.append(schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code))
-        operator = schema.OperatorT([known.builtinCode for known in codes].index(code), inputs, [output.index])
+        position = [known.builtinCode for known in codes].index(code)
+        codes[position].version = max(codes[position].version, self._version(op, inputs, output))
+        operator = schema.OperatorT(position, inputs, [output.index])
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             operator.builtinOptions = getattr(schema, f"{options}OptionsT")(**settings)
@@ -51,9 +73,15 @@ class Builder:
 
     def content(self, inputs: list[Value], outputs: list[Value]) -> bytes:
         self.graph.inputs, self.graph.outputs = ([value.index for value in each] for each in (inputs, outputs))
-        builder = flatbuffers.Builder(sum(len(buffer.data) for buffer in self.model.buffers[1:]) + 2**20)
-        builder.Finish(self.model.Pack(builder), b"TFL3")
-        return bytes(builder.Output())
+        return serialised(self.model)
+
+    def _version(self, op: str, inputs: list[int], output: Value) -> int:
+        first, second = (self.graph.tensors[index] for index in (inputs[0], inputs[:2][-1]))
+        if op == "CONV_2D" and first.shape[3] != second.shape[3]:
+            return 6  # In groups.
+        if op == "MUL" and first.quantization.scale[0] * second.quantization.scale[0] >= output.scale:
+            return 3
+        return _INT8_VERSIONS.get(op, 2)
 
     def _tensor(
         self, name: str, shape: tuple[int, ...], dtype: str, scales: np.ndarray | None, zero_point: int, axis: int = 0
@@ -67,3 +95,28 @@ class Builder:
             )
         self.graph.tensors.append(tensor)
         return len(self.graph.tensors) - 1
+
+
+def serialised(model: Any) -> bytes:
+    builder = _AlignedBuilder(sum(len(buffer.data) for buffer in model.buffers[1:]) + 2**20)
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def prefixes(content: bytes) -> list[tuple[str, Callable[[], bytes]]]:
+    """For each operator, its description and a way to get the file that ends with it."""
+    model = schema.ModelT.InitFromPackedBuf(content)
+    (graph,), kinds = model.subgraphs, {code: name for name, code in vars(schema.BuiltinOperator).items()}
+    operators = graph.operators
+
+    def ending_at(count: int) -> bytes:
+        graph.operators, graph.outputs = operators[:count], operators[count - 1].outputs
+        return serialised(model)
+
+    def described(operator: Any) -> str:
+        name, options = graph.tensors[operator.outputs[0]].name.decode().partition(":")[0], operator.builtinOptions
+        stride = f", stride {options.strideH}×{options.strideW}" if hasattr(options, "strideH") else ""
+        shape = "×".join(map(str, graph.tensors[operator.inputs[0]].shape[1:]))
+        return f"{name} ({kinds[model.operatorCodes[operator.opcodeIndex].builtinCode]}{stride}, on {shape})"
+
+    return [(described(operator), partial(ending_at, count)) for count, operator in enumerate(operators, 1)]

@@ -1,5 +1,6 @@
 """Reading and editing ONNX graphs."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -43,6 +44,11 @@ class Graph:
             self.constants[name] = self.model.graph.initializer.add()
         self.constants[name].CopyFrom(numpy_helper.from_array(value, name))
         return name
+
+    def add(self, hint: str, value: np.ndarray) -> str:
+        """A new constant, under a name that neither this graph nor ONNX Runtime's quantiser uses."""
+        names = (f"{hint}.{number}" for number in itertools.count())
+        return self.set(next(name for name in names if name not in self.constants and name not in self.shapes), value)
 
     def only_reader(self, name: str) -> Node | None:
         return self.readers[name][0] if len(self.readers[name]) == 1 and name not in self.outputs else None

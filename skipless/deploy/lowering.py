@@ -1,5 +1,7 @@
 """Respelling an exported graph in the few, older operators that NPU tool chains take."""
 
+import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -54,6 +56,8 @@ def _respelt(
         if len(after) == 4:
             return [make("GlobalAveragePool", [source])]
         return [make("GlobalAveragePool", [source], f"{result}_pooled"), make("Flatten", [f"{result}_pooled"])]
+    if attributes.get("ceil_mode") and attributes.get("auto_pad", b"NOTSET") == b"NOTSET" and before and all(before):
+        attributes |= _without_ceil_mode(attributes, before[2:])
     if node.op_type in ("Reshape", "Squeeze") and len(after) == 2 and after[:1] == before[:1]:
         return [make("Flatten", [source])]
     if node.op_type == "HardSwish" and opset < 14:
@@ -67,3 +71,24 @@ def _respelt(
     if argument is not None and len(schema.inputs) == 1 and (name := {"axes", "split"} & schema.attributes.keys()):
         settings[name.pop()], inputs = argument.reshape(-1).tolist(), inputs[:1]
     return [helper.make_node(node.op_type, inputs, node.output, node.name, **settings)]
+
+
+def _without_ceil_mode(pool: dict[str, Any], sides: tuple[int, ...]) -> dict[str, Any]:
+    """The attributes of the same pool with its last windows spelt as padding.
+
+    Under `ceil_mode` PyTorch drops a window that would start in the padding, and before opset 22 ONNX's shapes do not.
+    """
+    ones, pads, needed = [1] * len(sides), pool.get("pads", [0] * 2 * len(sides)), []
+    starts, ends = pads[: len(sides)], pads[len(sides) :]
+    for side, kernel, stride, dilation, start, end in zip(
+        sides, pool["kernel_shape"], pool.get("strides", ones), pool.get("dilations", ones), starts, ends, strict=True
+    ):
+        reach = (kernel - 1) * dilation + 1
+        last = min(math.ceil((side + start + end - reach) / stride), (side + start - 1) // stride)
+        needed.append(max(0, last * stride + reach - side - start))
+    counts_padding = bool(pool.get("count_include_pad") and any(pads))
+    if counts_padding or any(map(operator.ge, needed, pool["kernel_shape"], strict=True)):
+        # An average counts the padding but not the overhang, and no pad may be as wide as its kernel.
+        overhangs = any(map(operator.gt, needed, ends, strict=True))
+        return {"pads": [*starts, *map(min, needed, ends, strict=True)], "ceil_mode": int(overhangs)}
+    return {"pads": [*starts, *needed], "ceil_mode": 0, "count_include_pad": 0}

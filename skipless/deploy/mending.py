@@ -11,7 +11,6 @@ from skipless.deploy.graphs import Graph, Node, attributes
 from skipless.deploy.runtime import Session
 
 _COMMUTING = {"Relu", "MaxPool", "AveragePool", "GlobalAveragePool"}  # With a positive scale for each channel.
-WEIGHT_LEVELS = 127
 
 
 @dataclass
@@ -27,22 +26,21 @@ def with_norms_as_convolutions(content: bytes) -> bytes:
         if node.op_type == "BatchNormalization" and len(graph.shapes[node.input[0]]) == 4:
             gamma, beta, mean, variance = map(graph.value, node.input[1:])
             scale, name = gamma / np.sqrt(variance + attributes(node).get("epsilon", 1e-5)), node.output[0]
-            weights = (
-                graph.set(f"{name}_scale", scale.reshape(-1, 1, 1, 1)),
-                graph.set(f"{name}_shift", beta - mean * scale),
-            )
+            weights = graph.add(name, scale.reshape(-1, 1, 1, 1)), graph.add(name, beta - mean * scale)
             node = helper.make_node("Conv", [node.input[0], *weights], [name], node.name, group=len(scale))
         nodes.append(node)
     return graph.content(nodes)
 
 
-def mended(content: bytes, inputs: Sequence[np.ndarray]) -> bytes:
-    """The graph with its weights already on the INT8 grid, and biases that make up for the rounding's mean effect.
+def mended(content: bytes, inputs: Sequence[np.ndarray], levels: int = 127) -> bytes:
+    """The graph with its weights already on a grid of ±`levels`, and biases that undo the rounding's mean effect.
 
     Channels are first rescaled between neighbouring convolutions, which changes no output.
     """
     graph = Graph(content)
-    convs = [node for node in graph.nodes if node.op_type == "Conv" and node.input[1] in graph.constants]
+    convs = [node for node in graph.nodes if _is_mendable(graph, node)]
+    if not convs:
+        return content
     seen = _channel_statistics(graph, {conv.input[0] for conv in convs}, inputs)
     for conv in convs:
         _own_weights(graph, conv)
@@ -51,7 +49,7 @@ def mended(content: bytes, inputs: Sequence[np.ndarray]) -> bytes:
             _equalise(graph, earlier, conv, seen[conv.input[0]])
     for conv in convs:
         weight = graph.value(conv.input[1])
-        step = np.maximum(np.abs(weight).max((1, 2, 3), keepdims=True), 1e-20) / WEIGHT_LEVELS
+        step = np.maximum(np.abs(weight).max((1, 2, 3), keepdims=True), 1e-20) / levels
         rounded = (weight / step).round() * step
         means = _by_filter(seen[conv.input[0]].mean, weight)
         graph.set(conv.input[2], graph.value(conv.input[2]) + ((weight - rounded) * means).sum((1, 2, 3)))
@@ -59,11 +57,16 @@ def mended(content: bytes, inputs: Sequence[np.ndarray]) -> bytes:
     return graph.content()
 
 
+def _is_mendable(graph: Graph, node: Node) -> bool:
+    constant = node.op_type == "Conv" and all(name in graph.constants for name in filter(None, node.input[1:]))
+    return constant and len(graph.constants[node.input[1]].dims) == 4
+
+
 def _own_weights(graph: Graph, conv: Node) -> None:
     """Exporters share equal tensors between nodes, and leave out biases of zero."""
     weight = graph.value(conv.input[1])
     bias = graph.value(conv.input[2]) if any(conv.input[2:]) else np.zeros(len(weight), weight.dtype)
-    conv.input[1:] = [graph.set(f"{conv.output[0]}_weight", weight), graph.set(f"{conv.output[0]}_bias", bias)]
+    conv.input[1:] = [graph.add(conv.output[0], weight), graph.add(conv.output[0], bias)]
 
 
 def _feeding(graph: Graph, conv: Node) -> Node | None:
@@ -71,7 +74,7 @@ def _feeding(graph: Graph, conv: Node) -> Node | None:
     name = conv.input[0]
     while graph.only_reader(name) is not None and (maker := graph.makers.get(name)) is not None:
         if maker.op_type not in _COMMUTING:
-            return maker if maker.op_type == "Conv" and maker.input[1] in graph.constants else None
+            return maker if _is_mendable(graph, maker) else None
         name = maker.input[0]
     return None
 

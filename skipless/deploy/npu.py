@@ -1,6 +1,6 @@
 """What networks cost on an Ethos-U, over a sweep of memory budgets, with and without exact rewrites."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -9,18 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from skipless.deploy.interpreter import LiteSession
-from skipless.deploy.runtime import Session
 from skipless.deploy.target import Target
 from skipless.deploy.tflite import has_strided_pool, to_tflite
 from skipless.deploy.vela import Compiled, compile_with_vela
-from skipless.errors import InputError
 
 WORTHWHILE = 0.95  # A rewrite must lower the least SRAM to this share.
 AS_FAST = 1.001  # No memory is spent on a smaller gain.
 BUDGETS_BETWEEN = 3
 AMPLE_KIB = 64 * 1024
-LEAST_COSINE = 0.99
 
 
 @dataclass(frozen=True)
@@ -36,39 +32,49 @@ class Sweep:
 
 def compile_all(files: Mapping[str, bytes], target: Target) -> tuple[dict[str, Any], Sweep]:
     """The figures of these INT8 files, each as exported and at its best, and the result's best sweep."""
-    jobs = [
-        (name, split)
-        for name, content in files.items()
-        for split in (False, True)[: 1 + ("split-pool" in target.rewrites and has_strided_pool(content))]
-    ]
+    assert target.vela is not None
+    jobs = [(name, split) for name, content in files.items() for split in _forms(content, target)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         sweeps = dict(zip(jobs, pool.map(lambda job: _sweep(files[job[0]], job[1], target), jobs), strict=True))
-    facts: dict[str, Any] = {"compiler": f"Vela {version('ethos-u-vela')}"}
+    facts: dict[str, Any] = {"compiler": f"Vela {version('ethos-u-vela')}", "sram_is_cache": target.vela.sram_is_cache}
     best = {}
     for name in files:
         usual, split = sweeps[name, False], sweeps.get((name, True))
-        best[name] = split if split and split.points[0].sram_kib <= WORTHWHILE * usual.points[0].sram_kib else usual
+        best[name] = split if split and _is_better(split, usual, target.sram_kib or AMPLE_KIB) else usual
         facts[name] = {"exported": usual.facts(), "best": best[name].facts(), "rewritten": split and split.facts()}
     return facts, best["result"]
 
 
-def check_tflite(tflite: bytes, int8: bytes, inputs: Sequence[np.ndarray]) -> dict[str, Any]:
-    """The two runtimes round differently, so outputs may be a few steps apart."""
-    lite = LiteSession(tflite)
-    got = np.stack([lite.decoded(lite.run(lite.encoded(x))) for x in inputs]).astype(np.float64)
-    wanted = np.stack([y[0] for y in Session(int8).each(inputs)]).astype(np.float64)
-    cosine = float(((got * wanted).sum() + 1e-30) / (np.linalg.norm(got) * np.linalg.norm(wanted) + 1e-30))
-    if not cosine >= LEAST_COSINE:
-        raise InputError(
-            f"The TFLite file differs from the INT8 ONNX file (cosine {cosine:.3f}). Use --target generic."
-        )
-    steps = round(np.abs(got - wanted).max() / lite.output["quantization"][0])
-    return {"images": len(inputs), "cosine": cosine, "largest_difference_steps": steps}
+def least_sram(content: bytes, target: Target) -> float:
+    """In KiB, of this INT8 file in its best form. A build for the target's SRAM can be smaller than one for size."""
+    settings = target.vela
+    assert settings is not None
+    files = [to_tflite(content, split).content for split in _forms(content, target)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        builds = [
+            pool.submit(compile_with_vela, file, settings, kib) for file in files for kib in (None, target.sram_kib)
+        ]
+    return min(build.result().sram_kib for build in builds)
+
+
+def _forms(content: bytes, target: Target) -> tuple[bool, ...]:
+    """Whether to split pools, for each form that is worth compiling."""
+    assert target.vela is not None
+    splits = "split-pool" in target.rewrites and not target.vela.sram_is_cache and has_strided_pool(content)
+    return (False, True) if splits else (False,)
+
+
+def _is_better(rewritten: Sweep, usual: Sweep, limit: float) -> bool:
+    least, before = rewritten.points[0].sram_kib, usual.points[0].sram_kib
+    return least <= WORTHWHILE * before or least <= limit < before
 
 
 def _sweep(content: bytes, split_pools: bool, target: Target) -> Sweep:
     assert target.vela is not None
-    tflite, settings, limit = to_tflite(content, split_pools), target.vela, target.sram_kib or AMPLE_KIB
+    tflite, settings, limit = to_tflite(content, split_pools).content, target.vela, target.sram_kib or AMPLE_KIB
+    if settings.sram_is_cache:
+        only = compile_with_vela(tflite, settings, min(limit, settings.cache_kib or limit))
+        return Sweep(split_pools, [only], only)
     points = [compile_with_vela(tflite, settings, budget) for budget in (None, limit)]
     if points[1].sram_kib > 0.9 * limit:  # Show what more memory would buy.
         points.append(compile_with_vela(tflite, settings, AMPLE_KIB))

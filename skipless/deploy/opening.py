@@ -25,7 +25,7 @@ class Opened:
     simplified: bytes  # Also with constants and BatchNorm folded, as any tool chain would.
 
 
-def open_onnx(path: Path, size: tuple[int, int] | None) -> Opened:
+def open_onnx(path: Path, size: tuple[int, ...] | None) -> Opened:
     model = _loaded(path)
     if unknown := [title(node) for node in model.graph.node if not _is_standard(node)]:
         raise InputError(f"{path} has operators that are not standard ONNX: {some(unknown)}. Export it without them.")
@@ -40,7 +40,7 @@ def open_onnx(path: Path, size: tuple[int, int] | None) -> Opened:
         graph = Graph(onnxscript.optimizer.optimize(model).SerializeToString())
         lower(graph.model, graph.opset)
         graph = Graph(simplified := graph.model.SerializeToString())
-        Session(simplified, answers_matter=False).run_on_noise()
+        Session(simplified).run_on_noise()
     except Exception as error:
         at = " at that --input-size" if size else ""
         raise InputError(f"{path} does not run{at}: {gist(error)}. Check the file with ONNX Runtime.") from error
@@ -87,8 +87,8 @@ def _is_standard(node: onnx.NodeProto) -> bool:
     return node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type)
 
 
-def _fix_inputs(model: onnx.ModelProto, path: Path, size: tuple[int, int] | None) -> None:
-    """A free batch size becomes 1, and a free height and width become `size`."""
+def _fix_inputs(model: onnx.ModelProto, path: Path, size: tuple[int, ...] | None) -> None:
+    """A free batch size becomes 1, and a free height and width become `size`, which may begin with the channels."""
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
     for value in inputs:
@@ -97,8 +97,8 @@ def _fix_inputs(model: onnx.ModelProto, path: Path, size: tuple[int, int] | None
         if dims and dims[0].dim_value < 1:
             dims[0].dim_value = 1
         channels_last = len(dims) == 4 and 1 <= dims[3].dim_value <= 4 and not 1 <= dims[1].dim_value <= 4
-        sides = [] if len(dims) != 4 else dims[1:3] if channels_last else dims[2:]
-        for dim, side in zip(sides, size or (), strict=False):
+        sides = [] if len(dims) != 4 else [dims[3], *dims[1:3]] if channels_last else dims[1:]
+        for dim, side in zip(reversed(sides), reversed(size or ()), strict=False):
             if dim.dim_value > 0 and dim.dim_value != side:
                 raise InputError(f"{path} takes a fixed {shown}. Drop --input-size, or export it at that size.")
             dim.dim_value = side

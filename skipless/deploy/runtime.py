@@ -14,11 +14,9 @@ from torch import Tensor
 class Session:
     """One thread a call: its timings are steady, and several images run side by side."""
 
-    def __init__(self, content: bytes, answers_matter: bool = True) -> None:
+    def __init__(self, content: bytes) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
-        if answers_matter and not torch.cpu._is_vnni_supported():  # The faster INT8 sums saturate on such an x86.
-            options.add_session_config_entry("session.x64quantprecision", "1")
         self.session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         self.input = self.session.get_inputs()[0]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,25 @@ from skipless.deploy.graphs import Graph, Node, attributes, title
 from skipless.errors import InputError
 
 SAME, VALID = 0, 1
+_RECODING = ("QuantizeLinear", "DequantizeLinear", "Identity", "Dropout")
 _ELEMENTWISE = {"Relu": "RELU", "Sigmoid": "LOGISTIC", "Tanh": "TANH", "HardSwish": "HARD_SWISH"}
 
 Normalisation = tuple[Sequence[float], Sequence[float]]  # Means and deviations.
 
 
-def to_tflite(content: bytes, split_pools: bool = False, camera: Normalisation | None = None) -> bytes:
+@dataclass(frozen=True)
+class TFLiteFile:
+    content: bytes
+    # For the outputs of the ONNX file's QuantizeLinear nodes: the tensor here that holds the same values, and the
+    # coarsest step that they were rounded to on the way.
+    counterparts: dict[str, tuple[int, float]]
+    camera: Normalisation | None
+
+
+def to_tflite(content: bytes, split_pools: bool = False, camera: Normalisation | None = None) -> TFLiteFile:
     """With `split_pools`, a strided max pool is a stride-1 pool and a subsampling. With `camera`, input is bytes."""
-    return _Writer(Graph(content), split_pools).write(camera)
+    writer = _Writer(Graph(content), split_pools)
+    return TFLiteFile(writer.write(camera), writer.counterparts, camera)
 
 
 def has_strided_pool(content: bytes) -> bool:
@@ -41,7 +53,10 @@ class _Writer:
         self.graph, self.split_pools, self.out = graph, split_pools, Builder()
         self.values: dict[str, Value] = {}
         self.strides: dict[str, list[int]] = {}  # That convolutions took over from a pool, by their outputs.
-        self.flattened: dict[int, tuple[int, ...]] = {}  # The maps behind each flat tensor, channels last.
+        self.flattened: dict[
+            int, tuple[int, ...]
+        ] = {}  # Flat tensors that are left in their maps' order, channels last.
+        self.counterparts: dict[str, tuple[int, float]] = {}
 
     def write(self, camera: Normalisation | None) -> bytes:
         graph, name = self.graph, self.graph.inputs[0]
@@ -52,10 +67,6 @@ class _Writer:
             if node.output[0] in graph.computed:
                 write: Any = getattr(self, f"_{node.op_type.lower()}", self._elementwise)
                 self.values[node.output[0]] = write(node, self.values.get(node.input[0]), attributes(node))
-        if any(self.values[name].index in self.flattened for name in graph.outputs):
-            raise InputError(
-                "TFLite would give a flattened output in another order. End the network before or after it."
-            )
         return self.out.content([source], [self.values[name] for name in graph.outputs])
 
     def _new(self, name: str, like: Value | None = None, shape: Sequence[int] | None = None) -> Value:
@@ -67,9 +78,9 @@ class _Writer:
             scale, zero_point = self._scale(quantisers[0])
         else:
             scale, zero_point = like.scale, like.zero_point
-        return self.out.value(
-            f"{name}:{len(self.out.graph.tensors)}", tuple(shape or _last(self.graph.shapes[name])), scale, zero_point
-        )
+        label = (name in self.graph.makers and self.graph.makers[name].name) or name
+        shape = tuple(shape or _last(self.graph.shapes[name]))
+        return self.out.value(f"{label}:{len(self.out.graph.tensors)}", shape, scale, zero_point)
 
     def _scale(self, node: Node) -> tuple[float, int]:
         zero_point = self.graph.value(node.input[2])
@@ -77,9 +88,10 @@ class _Writer:
 
     def _weights(self, node: Node, position: int) -> tuple[np.ndarray, np.ndarray]:
         maker = self.graph.makers.get(node.input[position])
-        if maker is None or maker.input[0] not in self.graph.constants:
+        if maker is None or maker.op_type != "DequantizeLinear" or maker.input[0] not in self.graph.constants:
             raise self._cannot(node, "its weights are not INT8 constants")
-        return self.graph.value(maker.input[0]), self.graph.value(maker.input[1])
+        values = self.graph.value(maker.input[0])
+        return (values ^ 128).view(np.int8) if values.dtype == np.uint8 else values, self.graph.value(maker.input[1])
 
     def _bias(self, node: Node, x: Value, scales: np.ndarray, count: int) -> int:
         bias = self._weights(node, 2)[0].reshape(-1) if any(node.input[2:]) else np.zeros(count, np.int32)
@@ -120,9 +132,9 @@ class _Writer:
         return self.out.operate("PAD", [x.index, self.out.integers(pads)], y, "Pad")
 
     def _window(
-        self, node: Node, x: Value, kernel: Sequence[int], settings: dict[str, Any]
+        self, node: Node, x: Value, kernel: Sequence[int], settings: dict[str, Any], explicit: bool = False
     ) -> tuple[Value, dict[str, int]]:
-        """The input, padded unless TFLite's own padding is the same, and the window's options."""
+        """The input, padded if `explicit` or if TFLite's own padding differs, and the window's options."""
         strides, dilations = (
             self.strides.get(node.output[0]) or settings.get("strides", (1, 1)),
             settings.get("dilations", (1, 1)),
@@ -130,7 +142,7 @@ class _Writer:
         pads, sides = settings.get("pads", (0,) * 4), self.graph.shapes[node.output[0]][2:]
         if len(x.shape) != 4 or settings.get("auto_pad") == b"SAME_LOWER":
             raise self._cannot(node, "only two-dimensional windows with explicit or upper padding can")
-        options, wanted, same = {"strideH": strides[0], "strideW": strides[1]}, [], True
+        options, wanted, same = {"strideH": strides[0], "strideW": strides[1]}, [], not explicit
         for axis in (0, 1):
             total = max(
                 0, (sides[axis] - 1) * strides[axis] + (kernel[axis] - 1) * dilations[axis] + 1 - x.shape[1 + axis]
@@ -143,10 +155,13 @@ class _Writer:
         return self._padded(x, [(0, 0), *wanted, (0, 0)], node.op_type == "MaxPool"), options | {"padding": VALID}
 
     def _quantizelinear(self, node: Node, x: Value, _: Any) -> Value:
-        if self._scale(node) == (x.scale, x.zero_point):
-            return x
-        y = self.out.operate("QUANTIZE", [x.index], self.out.value(node.output[0], x.shape, *self._scale(node)))
-        self.flattened |= {y.index: self.flattened[x.index]} if x.index in self.flattened else {}
+        y = x
+        if self._scale(node) != (x.scale, x.zero_point):
+            y = self.out.operate("QUANTIZE", [x.index], self.out.value(node.output[0], x.shape, *self._scale(node)))
+        if x.index in self.flattened:
+            self.flattened[y.index] = self.flattened[x.index]
+        elif y.shape == _last(self.graph.shapes[node.input[0]]):  # A split pool may not be subsampled yet.
+            self.counterparts[node.output[0]] = y.index, max(x.scale, y.scale)
         return y
 
     def _dequantizelinear(self, _: Node, x: Value, __: Any) -> Value:
@@ -196,45 +211,55 @@ class _Writer:
         x, options = self._window(node, x, kernel, settings)
         return self._pool("MAX_POOL_2D", x, self._new(node.output[0], x), kernel, options)
 
+    def _consumer(self, node: Node) -> Node | None:
+        """The node that alone reads this one, if there is one, past any quantisation."""
+        reader = self.graph.only_reader(node.output[0])
+        return self._consumer(reader) if reader is not None and reader.op_type in _RECODING else reader
+
     def _pointwise_after(self, node: Node) -> Node | None:
         """The 1×1 convolution of stride 1 that alone reads this node, if there is one."""
-        reader = self.graph.only_reader(node.output[0])
-        if reader is not None and reader.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            return self._pointwise_after(reader)
-        if reader is None or reader.op_type != "Conv":
+        if (reader := self._consumer(node)) is None or reader.op_type != "Conv":
             return None
         settings, kernel = attributes(reader), self._weights(reader, 1)[0].shape[2:]
         plain = kernel == (1, 1) and max(settings.get("strides", [1])) == 1 and not any(settings.get("pads", ()))
         return reader if plain else None
 
     def _averagepool(self, node: Node, x: Value, settings: dict[str, Any]) -> Value:
-        if any(settings.get("pads", ())):
-            raise self._cannot(node, "it averages over padding")
-        padded, options = self._window(node, x, settings["kernel_shape"], settings)
-        if padded is not x:
-            raise self._cannot(node, "its last window hangs over the edge")
-        return self._pool("AVERAGE_POOL_2D", x, self._new(node.output[0], x), settings["kernel_shape"], options)
+        """TFLite's own padding is left out of an average, and an explicit one counts."""
+        counts_padding = bool(settings.get("count_include_pad") and any(settings.get("pads", ())))
+        padded, options = self._window(node, x, settings["kernel_shape"], settings, explicit=counts_padding)
+        if settings.get("ceil_mode") or (padded is not x and not counts_padding):
+            raise self._cannot(node, "its windows at the edges average over fewer values than TFLite's can")
+        return self._pool("AVERAGE_POOL_2D", padded, self._new(node.output[0], x), settings["kernel_shape"], options)
 
     def _globalaveragepool(self, node: Node, x: Value, _: Any) -> Value:
+        if len(x.shape) != 4:
+            raise self._cannot(node, "it is not on a feature map")
         quantised = any(reader.op_type == "QuantizeLinear" for reader in self.graph.readers[node.output[0]])
         y = self._new(node.output[0], None if quantised else x)
         return self.out.operate("MEAN", [x.index, self.out.integers([1, 2])], y, "Reducer", keepDims=True)
 
     def _flatten(self, node: Node, x: Value, _: Any) -> Value:
         y = self._new(node.output[0], x)
-        if len(y.shape) != 2 or len(x.shape) not in (2, 4):
+        if len(y.shape) != 2 or len(x.shape) not in (2, 4) or y.shape[0] != x.shape[0]:
             raise self._cannot(node, "it does more than flatten")
         if math.prod(x.shape[1:-1]) > 1:
-            self.flattened[y.index] = x.shape
+            reader = self._consumer(node)
+            if reader is not None and reader.op_type in ("Gemm", "MatMul"):  # Its weights are reordered instead.
+                self.flattened[y.index] = x.shape
+            else:
+                planes = self._new("planes", x, self.graph.shapes[node.input[0]])
+                x = self.out.operate("TRANSPOSE", [x.index, self.out.integers([0, 3, 1, 2])], planes, "Transpose")
         return self.out.operate("RESHAPE", [x.index, self.out.integers(y.shape)], y)
 
     _reshape = _flatten
 
     def _operand(self, node: Node, position: int, rank: int) -> int:
         if node.input[position] in self.values:
-            return self.values[node.input[position]].index
+            if len((x := self.values[node.input[position]]).shape) != rank:
+                raise self._cannot(node, "its operands differ in rank")
+            return x.index
         values, scales = self._weights(node, position)
-        values = (values.astype(np.int16) - 128 * (values.dtype == np.uint8)).astype(np.int8)
         values = values.reshape((1,) * (rank - values.ndim) + values.shape).transpose(_last(range(rank)))
         return self.out.constant(values, scales, 0, self._scale(self.graph.makers[node.input[position]])[1])
 
@@ -265,10 +290,12 @@ class _Writer:
         return self.out.operate("STRIDED_SLICE", inputs, self._new(node.output[0], x), "StridedSlice")
 
     def _pad(self, node: Node, x: Value, settings: dict[str, Any]) -> Value:
-        filled = any(node.input[2:3]) and self.graph.value(node.input[2]).item() not in (0, x.zero_point + 128)
+        filled = any(node.input[2:3]) and self.graph.value(node.input[2]).any()
         if settings.get("mode", b"constant") != b"constant" or filled or any(node.input[3:]):
             raise self._cannot(node, "it pads with more than zeros")
-        return self._padded(x, _last(self.graph.value(node.input[1]).reshape(2, -1).T.tolist()))
+        if (pads := self.graph.value(node.input[1])).min() < 0:
+            raise self._cannot(node, "it crops")
+        return self._padded(x, _last(pads.reshape(2, -1).T.tolist()))
 
     def _elementwise(self, node: Node, x: Value, _: Any) -> Value:
         if node.op_type not in _ELEMENTWISE:

@@ -41,7 +41,7 @@ def mean_ratio(ratios: Sequence[float]) -> tuple[float, tuple[float, float]]:
 def _in_turns(files: Sequence[bytes], first: int, seconds: float) -> list[list[float]]:
     """Turns let a busy moment slow the files alike, and no file is always the first to be opened or run."""
     order = [*range(first, len(files)), *range(first)]
-    sessions = {number: Session(files[number], answers_matter=False) for number in order}
+    sessions = {number: Session(files[number]) for number in order}
     times: list[list[float]] = [[] for _ in files]
     deadline = time.perf_counter() + seconds
     while len(times[0]) <= FEWEST_ROUNDS or (time.perf_counter() < deadline and len(times[0]) <= MOST_ROUNDS):

@@ -1,16 +1,18 @@
 """Compiling with Arm's Vela, and reading its estimates."""
 
+import bisect
 import csv
 import importlib.util
 import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skipless.errors import InputError
+from skipless.errors import InputError, gist
 from skipless.settings import Section
 
 
@@ -20,6 +22,17 @@ class VelaSettings(Section):
     accelerator: str
     system_config: str
     memory_mode: str = "Shared_Sram"
+
+    @property
+    def sram_is_cache(self) -> bool:
+        """If so, feature maps are in DRAM, and the SRAM figure is what Vela was allowed and not what it needs."""
+        return self.memory_mode.startswith("Dedicated_Sram")
+
+    @property
+    def cache_kib(self) -> float | None:
+        """Of modes such as `Dedicated_Sram_256KB`."""
+        size = re.search(r"(\d+)KB$", self.memory_mode)
+        return float(size[1]) if size else None
 
 
 @dataclass(frozen=True)
@@ -44,7 +57,39 @@ def require_vela() -> None:
         )
 
 
+class _VelaFailed(Exception):
+    pass
+
+
 def compile_with_vela(tflite: bytes, settings: VelaSettings, budget_kib: float | None) -> Compiled:
+    try:
+        return _compiled(tflite, settings, budget_kib)
+    except _VelaFailed as failure:
+        if re.search(r"OptionError|^vela: error", str(failure)):
+            raise InputError(f"Vela failed: {gist(failure)}. Check the target's vela settings.") from None
+        raise InputError(
+            f"Vela cannot compile {_first_failing(tflite, settings)} for {settings.accelerator}: {gist(failure)}. "
+            "Replace that layer, or use another target."
+        ) from None
+
+
+def _first_failing(tflite: bytes, settings: VelaSettings) -> str:
+    """Vela does not say which operator it stopped at, so ever shorter parts of the network are tried."""
+    from skipless.deploy.flatbuffer import prefixes  # Needs the extra `npu`.
+
+    def fails(part: tuple[str, Callable[[], bytes]]) -> bool:
+        try:
+            _compiled(part[1](), settings, None)
+        except _VelaFailed:
+            return True
+        return False
+
+    parts = prefixes(tflite)
+    position = bisect.bisect_left(parts, True, key=fails)
+    return parts[position][0] if position < len(parts) else "this network"
+
+
+def _compiled(tflite: bytes, settings: VelaSettings, budget_kib: float | None) -> Compiled:
     """Vela exits 0 over its budget and with operators on the CPU, so both are read from what it writes."""
     goal = ["--optimise=Size"] if budget_kib is None else [f"--arena-cache-size={int(budget_kib * 1024)}"]
     with tempfile.TemporaryDirectory() as folder:
@@ -57,8 +102,7 @@ def compile_with_vela(tflite: bytes, settings: VelaSettings, budget_kib: float |
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         summaries = list(Path(folder).glob("*_summary_*.csv"))
         if done.returncode or not summaries:
-            cause = ((done.stderr.strip() or done.stdout.strip()).splitlines() or ["it gave no reason"])[-1][:300]
-            raise InputError(f"Vela failed: {cause.rstrip('.')}. Check the target's vela settings.")
+            raise _VelaFailed(((done.stderr.strip() or done.stdout.strip()).splitlines() or ["it gave no reason"])[-1])
         (row,) = csv.DictReader(summaries[0].read_text(encoding="utf-8").splitlines())
         content = Path(folder, "model_vela.tflite").read_bytes()
 

@@ -1,0 +1,81 @@
+"""Checking a TFLite file in LiteRT against the INT8 ONNX file that it was written from.
+
+The runtimes round differently, and a deep network amplifies that until it would hide a wrong layer. So each layer of
+the ONNX file is given the input that the TFLite file computed for it, and must then give the same output.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from skipless.deploy.graphs import Graph, title
+from skipless.deploy.interpreter import LiteSession
+from skipless.deploy.runtime import Session
+from skipless.deploy.tflite import TFLiteFile
+from skipless.errors import InputError, gist
+
+MOST_STEPS = 2  # Of one layer's rounding.
+
+
+def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) -> dict[str, Any]:
+    """Raise if a layer differs on these normalised inputs. Else, how far apart the whole files' outputs are."""
+    graph, whole = Graph(int8), Session(int8)
+    layers, got, wanted = _in_layers(graph, list(tflite.counterparts)), [], []
+    try:
+        lite = LiteSession(tflite.content, keep_tensors=True)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"LiteRT cannot run the TFLite file: {gist(error)}. Use --target generic.") from error
+    for x in inputs:
+        x, encoded = (x, lite.encoded(x)) if tflite.camera is None else _as_pixels(x, *tflite.camera)
+        got.append(_channels_first(lite.decoded(lite.run(encoded))))
+        wanted.append(whole.run(x)[0])
+        computed = {
+            name: _stored_as(graph, name, lite.interpreter.get_tensor(index))
+            for name, (index, _) in tflite.counterparts.items()
+        }
+        feeds = {graph.inputs[0]: x} | {f"{name}.given": values for name, values in computed.items()}
+        for (name, values), expected in zip(computed.items(), layers.session.run(None, feeds), strict=True):
+            quantiser = graph.makers[name]
+            steps = np.abs(values.astype(int) - expected).max() if values.shape == expected.shape else np.inf
+            if steps > MOST_STEPS * tflite.counterparts[name][1] / float(graph.value(quantiser.input[1])):
+                layer = title(graph.makers.get(quantiser.input[0], quantiser))
+                raise InputError(
+                    f"As TFLite, {layer} would not compute what it does in the INT8 ONNX file. Replace that layer, or "
+                    "use --target generic."
+                )
+    ours, theirs = np.array(got, np.float64), np.array(wanted, np.float64)
+    cosine = float(((ours * theirs).sum() + 1e-30) / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-30))
+    steps = round(np.abs(ours - theirs).max() / lite.output["quantization"][0])
+    return {"images": len(inputs), "cosine": cosine, "largest_difference_steps": steps}
+
+
+def _in_layers(graph: Graph, cuts: list[str]) -> Session:
+    """The graph with each of these tensors as an output, and as the input `<name>.given` of those that read it."""
+    model = onnx.load_from_string(graph.content())
+    for node in model.graph.node:
+        node.input[:] = [f"{name}.given" if name in cuts else name for name in node.input]
+    del model.graph.output[:]
+    for name in cuts:
+        kind = graph.constants[graph.makers[name].input[2]].data_type
+        model.graph.input.append(helper.make_tensor_value_info(f"{name}.given", kind, None))
+        model.graph.output.append(helper.make_tensor_value_info(name, kind, None))
+    return Session(model.SerializeToString())
+
+
+def _stored_as(graph: Graph, name: str, values: np.ndarray) -> np.ndarray:
+    """TFLite's signed, channels-last values as the ONNX file holds that tensor."""
+    unsigned = graph.value(graph.makers[name].input[2]).dtype == np.uint8
+    return _channels_first(values.view(np.uint8) ^ 128 if unsigned else values)
+
+
+def _channels_first(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values.transpose(0, 3, 1, 2)) if values.ndim == 4 else values
+
+
+def _as_pixels(x: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest input that a camera can give, normalised and as its bytes."""
+    pixels = (255 * (x.transpose(0, 2, 3, 1) * std + mean)).round().clip(0, 255)
+    return _channels_first((pixels / 255 - mean) / std).astype(np.float32), pixels.astype(np.uint8)
