@@ -223,7 +223,8 @@ def test_batch_norm_statistics_keep_up_with_the_weights(validated, network, digi
     module, callback, (x, y) = Module(network), skipless.KD(), digits[1]
     network.stem.eval()
     fitter, frozen = trainer([callback, Jolt()], max_epochs=1), network.stem[0][1].running_mean.clone()
-    fitter.fit(module, loader(digits[0], 1280), loader(digits[1], 360) if validated else None)
+    with pytest.warns(UserWarning, match="in eval mode"):
+        fitter.fit(module, loader(digits[0], 1280), loader(digits[1], 360) if validated else None)
     assert accuracy(callback.plain_model()(x), y) > 90 and fitter.callback_metrics.get("val_acc", 100) > 90
     assert (
         torch.equal(module.network.stem[0][1].running_mean, frozen) and module.network.blocks[0].norm1.momentum == 0.1
@@ -261,3 +262,43 @@ def test_every_method_is_a_callback_with_its_options_and_has_a_card():
     assert pickle.loads(pickle.dumps(skipless.KD(None, 0.5, temperature=2))).method.options()["budget"] == 0.5
     with pytest.raises(skipless.InputError, match="Did you mean temperature"):
         skipless.KD(temprature=2)
+
+
+@pytest.mark.parametrize("kind", ["ResidualDistillation", "Dirac", "RepVGG", "KD", "MagnitudePruning"])
+def test_a_frozen_block_stays_frozen(kind, network, digits):
+    network.blocks[1].requires_grad_(False).eval()
+    module, first = Module(network), {}
+
+    class Note(pytorch_lightning.Callback):
+        def on_train_start(self, *_):
+            first.update(copy.deepcopy(module.network.state_dict()))
+
+    with pytest.warns(UserWarning, match="in eval mode"):
+        trainer([getattr(skipless, kind)(), Note()]).fit(module, loader(digits[0]))
+    moved = [name for name, value in module.network.state_dict().items() if not torch.equal(value, first[name])]
+    assert any(name.startswith("blocks.1.") for name in first) and any(name.startswith("blocks.2.") for name in moved)
+    assert not [name for name in moved if name.startswith("blocks.1.")]
+
+
+@pytest.mark.parametrize(
+    ("frozen", "callback", "message"),
+    [("blocks.1.branch.0", "KD", "Only some layers of blocks.1"), ("blocks.1", "PhaseOut", "you have frozen blocks.1")],
+)
+def test_freezing_that_cannot_be_honoured_is_refused(frozen, callback, message, network, digits):
+    network.get_submodule(frozen).requires_grad_(False)
+    with pytest.raises(skipless.InputError, match=message):
+        trainer(getattr(skipless, callback)()).fit(Module(network), loader(digits[0]))
+
+
+def test_the_best_checkpoint_is_one_that_can_be_delivered(network, digits, tmp_path):
+    """The score here only ever falls, so the best of all epochs would be the first, which still has its skips."""
+
+    class Falling(Module):
+        def validation_step(self, *_):
+            self.log("score", -float(self.current_epoch), batch_size=1)
+
+    best = pytorch_lightning.callbacks.ModelCheckpoint(tmp_path, monitor="score", mode="max")
+    stopper = pytorch_lightning.callbacks.EarlyStopping("score", mode="max", patience=2)
+    fitter = trainer([skipless.PhaseOut(until=0.5), best, stopper], max_epochs=10, enable_checkpointing=True)
+    fitter.fit(Falling(network), loader(digits[0]), loader(digits[1], 64))
+    assert skipless.find_skips(skipless.load(best.best_model_path), digits[1][0]) == [] and fitter.current_epoch < 10

@@ -24,6 +24,10 @@ from skipless.graph.trace import trace
 from skipless.nn.modes import evaluating, relative_error
 
 every_case = pytest.mark.parametrize("case", CASES)
+# Lightning's reminders to tests that resume with no ModelCheckpoint, or in mid-epoch, on purpose.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Be aware that when using `ckpt_path`", "ignore:You're resuming from a checkpoint that ended before"
+)
 FADING = [case for case in CASES if case.startswith(("phase-out", "tailor"))]
 
 
@@ -120,10 +124,10 @@ def test_the_best_checkpoint_loads_with_or_without_the_callback(case, trained, d
     fresh, loaded = Module(networks.Small()), Module(networks.Small())
     for fitter, each in ((trainer(start(case, trained)[1]), fresh), (trainer([]), module)):
         assert fitter.test(each, held, best.best_model_path, False)[0]["val_acc"] == float(best.best_model_score)
-    skipless.load_checkpoint(loaded, best.best_model_path)
+    assert skipless.load_checkpoint(loaded, best.best_model_path) is loaded
     assert_same(loaded.state_dict(), fresh.state_dict())
     assert relative_error(skipless.load(best.best_model_path)(x), loaded.network.eval()(x)) < 1e-4
-    with pytest.raises(RuntimeError, match="Missing key"):
+    with pytest.raises(RuntimeError, match=r"open the file with skipless\.load_checkpoint"):
         Module.load_from_checkpoint(best.best_model_path, network=networks.Small())
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from skipless.errors import InputError
 
-CALLBACK_VERSION = 3
+CALLBACK_VERSION = 4
 
 
 def read_stored(checkpoint: Any) -> dict[str, Any] | None:
@@ -14,6 +14,8 @@ def read_stored(checkpoint: Any) -> dict[str, Any] | None:
         return None
     if stored["format_version"] > CALLBACK_VERSION:
         raise InputError("A newer skipless wrote this checkpoint. Upgrade to load it.")
+    if stored["format_version"] < 4:  # Its optimiser holds the weights of every rebuilt block, frozen or not.
+        stored = stored | {"freezes_blocks": False}
     if stored["format_version"] == 1:
         return stored | {
             "methods": [("residual-distillation", {})],

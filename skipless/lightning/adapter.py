@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning
+import torch
 from torch import Tensor, nn
 
 from skipless import ranks
@@ -17,9 +18,10 @@ from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.lightning.driver import Driver, patched, spawns
 from skipless.lightning.pacing import Pacing
+from skipless.lightning.ranking import void_scores
 from skipless.lightning.sampling import network_inputs, validation_metrics
 from skipless.lightning.settling import Settling
-from skipless.lightning.surgery import Surgery
+from skipless.lightning.surgery import SIGNPOST, Surgery
 from skipless.methods.base import Method
 from skipless.methods.combining import combine
 from skipless.nn.folding import folded_copy
@@ -64,6 +66,7 @@ class MethodCallback(Callback):
         self._surgery: Surgery | None = None
         self._driver: Driver | None = None  # Only in the first callback, during a fit.
         self._group: list[MethodCallback] = []  # Only in the first callback.
+        self._unfinished = False  # As of the last step.
         self._before: dict[str, float] = {}
         self._patches = ExitStack()
 
@@ -118,6 +121,7 @@ class MethodCallback(Callback):
             checkpoint = type(connector).dump_checkpoint(connector, *args, **kwargs)
             if (surgery := Surgery.done_on(trainer.lightning_module)) is not None:
                 checkpoint["skipless"] = surgery.stored() | surgery.plain_copy()
+                checkpoint["state_dict"][SIGNPOST] = torch.empty(0)
             return checkpoint
 
         connector.dump_checkpoint = dump_checkpoint
@@ -127,6 +131,7 @@ class MethodCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._driver is None or (surgery := self._surgery) is None:
             return
+        self._unfinished = self._driver.unfinished
         if not self._before and trainer.enable_validation and not trainer.global_step:
             pl_module.set_submodule(surgery.target, surgery.original.to(next(surgery.student.parameters())))
             try:
@@ -148,6 +153,9 @@ class MethodCallback(Callback):
             if self._driver.after_batch(trainer):
                 _copy_again(trainer, pl_module)
             self._driver.end_if_due()
+            if self._unfinished:
+                void_scores(trainer)
+                self._unfinished = self._driver.unfinished
 
     def on_train_epoch_end(self, *_: Any) -> None:
         if self._driver is not None and self._driver.settling is not None:

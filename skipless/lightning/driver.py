@@ -60,6 +60,10 @@ class Driver:
             trainer.strategy.configure_ddp()
         return True
 
+    @property
+    def unfinished(self) -> bool:
+        return self.method.why_unfinished(self.student) is not None
+
     def end_if_due(self) -> None:
         if self.progress() >= 1:
             self.method.end()

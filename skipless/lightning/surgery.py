@@ -13,8 +13,15 @@ from skipless.checkpoint.store import packed
 from skipless.checkpoint.versions import CALLBACK_VERSION, read_stored
 from skipless.checkpoint.weights import load_weights, read_checkpoint, read_weights, weights_for
 from skipless.errors import InputError, gist, some
+from skipless.graph.anatomy import dissect
+from skipless.lightning.freezing import check_freezing, freeze_by_name, freeze_like, hold_statistics
 from skipless.methods.base import Method
 from skipless.methods.combining import as_specs, from_specs
+from skipless.methods.starts import cut_student
+
+# A key of no weights in a checkpoint's state dict. `load_from_checkpoint` builds the residual class with no skipless in
+# reach, and its error lists the keys that it did not expect, so this is the one way to tell the user what to do.
+SIGNPOST = "[skipless changed this network: open the file with skipless.load_checkpoint(module, path)]"
 
 _DONE: WeakKeyDictionary[nn.Module, Surgery] = WeakKeyDictionary()  # So that a later trainer can go on.
 
@@ -31,6 +38,7 @@ class Surgery:
             children = some(dict(module.named_children()), 10)
             raise InputError(f"The module has no {self.target!r}. Choose target= among {children}.")
         self.original = module.get_submodule(self.target)
+        self.freezes_blocks, method.freeze = True, self._freeze
         if weights is not None:
             load_weights(module, weights_for(module, read_weights(Path(weights)), Path(weights)), Path(weights))
 
@@ -46,10 +54,20 @@ class Surgery:
             for number, batch in enumerate(inputs):
                 if not number:
                     self.example = (batch if example is None else example)[:1].to(like, copy=True)
+                    self._check_freezing()
                 yield batch.to(like)
 
         with closing(noting()) as batches:
             self._install(module, self.method.prepare(self.original, batches))
+
+    def _freeze(self, student: nn.Module) -> None:
+        (freeze_like if self.freezes_blocks else freeze_by_name)(self.original, student)
+
+    def _check_freezing(self) -> None:
+        """On the network's own layers, so that it need not wait for the warm start."""
+        if not all(parameter.requires_grad for parameter in self.original.parameters()) and not self.method.keeps_skips:
+            student = cut_student(dissect(self.original, self.example, may_be_plain=True))
+            check_freezing(self.original, student, self.method)
 
     def restore(self, module: nn.Module, stored: dict[str, Any]) -> None:
         """Give the module the stored student's shape, ready for its weights."""
@@ -59,6 +77,7 @@ class Surgery:
             self.method.turn = layout["turn"]
             return
         self.example = next(self.original.parameters()).new_zeros(1, *stored["input_shape"])
+        self.freezes_blocks = stored["freezes_blocks"]
         # Drawing the placeholder weights must not shift a resumed run's random numbers.
         with torch.random.fork_rng([]):
             self._install(module, self.method.restore(self.original, self.example, layout))
@@ -68,6 +87,7 @@ class Surgery:
             "format_version": CALLBACK_VERSION,
             "target": self.target,
             "input_shape": list(self.example.shape[1:]),
+            "freezes_blocks": self.freezes_blocks,
             "methods": as_specs(self.method),
             "layout": self.method.layout(),
         }
@@ -81,17 +101,24 @@ class Surgery:
             return {"not_plain": str(error)}
 
     def _install(self, module: nn.Module, student: nn.Module) -> None:
-        frozen = {name for name, parameter in self.original.named_parameters() if not parameter.requires_grad}
-        for name, parameter in student.named_parameters():
-            parameter.requires_grad_(name not in frozen)
+        hold_statistics(self.original, student)
+        module.register_load_state_dict_pre_hook(_drop_signpost)
         module.set_submodule(self.target, student)
         if len(self.method.extras):
             module.skipless_extras = self.method.extras
         self.student, _DONE[module] = student, self
 
 
-def load_checkpoint(module: nn.Module, path: str | Path) -> None:
-    """Give a new LightningModule the changed network and all the weights in a checkpoint of a skipless callback."""
+def _drop_signpost(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    state.pop(prefix + SIGNPOST, None)
+
+
+def load_checkpoint[M: nn.Module](module: M, path: str | Path) -> M:
+    """Give a new LightningModule the changed network and all the weights in a skipless callback's checkpoint."""
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            "load_checkpoint takes a new module, not its class. Write load_checkpoint(MyModule(...), path)."
+        )
     checkpoint = read_checkpoint(Path(path))
     stored = read_stored(checkpoint)
     if stored is None:
@@ -104,6 +131,7 @@ def load_checkpoint(module: nn.Module, path: str | Path) -> None:
         raise InputError(
             f"{path} does not fit the module: {gist(error)}. Give the class that it was trained in."
         ) from error
+    return module
 
 
 def _only_network(module: nn.Module) -> str:

@@ -1,6 +1,5 @@
 """The life cycle that every way of removing skips shares."""
 
-import copy
 import itertools
 import logging
 import math
@@ -24,6 +23,7 @@ from skipless.narrowing.calibration import calibration_batches
 from skipless.narrowing.plan import as_stored, blank_student, from_stored, written
 from skipless.narrowing.stand_ins import with_stand_ins
 from skipless.narrowing.warm_start import stood_in_for, warm_start
+from skipless.nn.copying import standard_copy
 from skipless.nn.dirac import DiracConv2d
 from skipless.nn.fading import Fade, FadingBlock
 from skipless.nn.folding import folded_copy
@@ -64,6 +64,7 @@ class Method(Part):
         self.logits: bool | None = None  # Whether the outputs are logits; None goes by whether there are labels.
         self.chip, self.drop_gates = Chip(), False
         self.bare = False  # Leave a warm start's blocks without BatchNorm, for an optimiser that needs none.
+        self.freeze: Callable[[nn.Module], Any] | None = None  # Sets which of a new student's weights may change.
         self._from_teacher = self._padded = self._teacher_untrained = False
         self.terms: Terms = {}  # Of the latest loss, without their gradients.
         self._recalled: dict[str, dict[str, Any]] = {}
@@ -265,12 +266,14 @@ class Method(Part):
                 f"{self.names[0]} alone keeps the network's layers, so a budget of {self.budget:g} is too low. Give at "
                 "least 1, or add residual-distillation."
             )
-        student = copy.deepcopy(network).to(source.dtype)
+        student = standard_copy(network).to(source.dtype)
         if not self.warm and not looks_untrained(network):
             forget(student)
         return self._attached(student, source, teacher)
 
     def _attached(self, student: nn.Module, source: Anatomy, teacher: Anatomy) -> nn.Module:
+        if self.freeze is not None:
+            self.freeze(student)
         kept = written(from_stored(self.plan, source))
         setting = Setting(student.eval(), source, teacher, self.warm, kept, self.budget, self.chip)
         places = {path: own for part in self.parts for path, own in part.attach(setting).items()}

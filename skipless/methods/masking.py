@@ -70,7 +70,7 @@ class MagnitudePruning(Reclaiming):
         wiring, changes = self.wiring, []
         for layer in wiring.layers:
             joined = wiring.weight(layer.members[0]).flatten(1).any(1) & (wiring.outgoing(layer) > 0)
-            kept = joined.nonzero()[:, 0] if joined.any() else torch.arange(len(joined))
+            kept = joined.nonzero()[:, 0] if joined.any() else torch.arange(len(joined), device=joined.device)
             changes.append(Change(kept, len(kept)))
         if narrower := [change.width for change in changes] != wiring.widths():
             wiring.resize(changes, optimisers)

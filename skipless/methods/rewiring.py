@@ -107,7 +107,7 @@ def _draw(weight: Tensor, outputs: int, inputs: int, generator: torch.Generator)
     """New filters, as long as the survivors' so that they learn as fast. With no new inputs they read the old ones."""
     new = weight[outputs:, inputs if inputs < weight.shape[1] else 0 :]
     length = weight[:outputs].flatten(1).norm(dim=1).mean()
-    new.copy_(length * F.normalize(torch.randn(new.shape, generator=generator), dim=(1, 2, 3)).to(new))  # type: ignore[arg-type]
+    new.copy_(length * F.normalize(torch.randn(new.shape, generator=generator), dim=(1, 2, 3)).to(new))
 
 
 def _replace(optimisers: Sequence[Optimizer], old: Tensor, new: Tensor, axes: tuple[Change | None, ...]) -> None:
