@@ -8,6 +8,7 @@ from skipless.catalogue import CATALOGUE
 # Resolved on first use, so that `skipless --help` does not wait for torch.
 _HOMES = {
     "InputError": "errors",
+    "LimitMissed": "errors",
     **{path.rpartition(".")[2]: "lightning.callbacks" for path in CATALOGUE.values()},
     "convert": "conversion",
     "export_onnx": "deploy.export",

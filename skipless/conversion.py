@@ -9,17 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipless.deploy.target import Target, open_target
-from skipless.errors import InputError
+from skipless.constraints import Constraints
+from skipless.deploy.target import open_target
+from skipless.errors import InputError, LimitMissed
 from skipless.graph.anatomy import Anatomy, dissect
-from skipless.narrowing.allocation import Chip, feasible
-from skipless.narrowing.calibration import calibration_batches
-from skipless.narrowing.ladder import UNTRAINED_RUNGS, cheapest, top_of
+from skipless.narrowing.allocation import feasible
+from skipless.narrowing.calibration import FEWEST_IMAGES, calibration_batches, most_images
+from skipless.narrowing.ladder import UNTRAINED_RUNGS, cheapest
 from skipless.narrowing.stand_ins import with_stand_ins
 from skipless.narrowing.warm_start import stood_in_for, warm_start
 from skipless.nn.joints import gates_left
 from skipless.nn.modes import tensors_in
 from skipless.scores import can_tell, compare
+
+HELD_OUT = 0.1  # Of the inputs, to measure the loss of a network whose size is given.
+FAR = 0.3  # For outputs that are no logits: their error as a share of their deviation.
 
 
 @torch.no_grad()
@@ -39,62 +43,118 @@ def convert(
 
     `data` is a tensor of inputs, or batches whose first tensor is the input. With it the copy is narrowed to `budget`
     times the model's cost, or else to the cheapest size whose estimated loss on a held-out half is within `max_drop`.
-    Widths follow the `target`'s channel step, and no layer holds more than `max_sram` KiB in INT8. Gates stay, with a
-    warning unless `keep_gates`; `drop_gates` replaces them by their means on the data.
+    Widths follow the `target`'s channel step, and the copy fits `max_sram` KiB in INT8. Gates stay, with a warning
+    unless `keep_gates`; `drop_gates` replaces them by their means on the data.
+
+    A copy that misses a limit is returned with a `LimitMissed` warning, where the command would exit with status 3.
     """
     for name, value in (("budget", budget), ("max_sram", max_sram)):
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{name}={value} is not a size. Give a number above 0.")
-    chip, anatomy = chip_for(None if target is None else open_target(target), max_sram), dissect(model, example)
-    plain = _plain(anatomy, example[:1].to(anatomy.dtype), data, budget, max_drop, chip, drop_gates)
+    if not 0 <= max_drop <= math.inf:
+        raise InputError(f"max_drop={max_drop} is out of range. Give a number of 0 or more.")
+    constraints = Constraints(None if target is None else open_target(target), max_sram)
+    anatomy = dissect(model, example)
+    plain, missed = _plain(anatomy, data, budget, max_drop, constraints, drop_gates)
     if anatomy.gates and not (drop_gates or keep_gates):
-        warnings.warn(
-            f"The result is {gates_left(anatomy.gates)}. Pass drop_gates=True and data=, or keep_gates=True.",
-            stacklevel=3,
-        )
+        missed.append(f"The result is {gates_left(anatomy.gates)}. Pass drop_gates=True and data=, or keep_gates=True.")
+    for message in missed:
+        warnings.warn(message, LimitMissed, stacklevel=3)
     return plain.to(example.dtype)
-
-
-def chip_for(target: Target | None, max_sram: float | None) -> Chip:
-    if target is None:
-        return Chip(sram_kib=max_sram)
-    splits = target.vela is None  # Vela runs each group of a convolution apart, and joins the results.
-    ceilings = splits and "Min" in (target.operators or ["Min"])
-    return Chip(target.channel_step, target.width_step or 1, max_sram, splits, ceilings)
 
 
 def _plain(
     anatomy: Anatomy,
-    example: Tensor,
     data: Iterable[Any] | None,
     budget: float | None,
     max_drop: float,
-    chip: Chip,
+    constraints: Constraints,
     drop_gates: bool,
-) -> nn.Module:
-    top, exact = top_of(anatomy, example, chip, drop_gates)
+) -> tuple[nn.Module, list[str]]:
+    """The network, and a sentence for each limit that it misses."""
+    top, exact = constraints.top(anatomy, budget, drop_gates)
     if exact is not None and (top.fits(budget) if budget else data is None):
-        return exact
+        return exact, []
+    if not anatomy.nodes and budget is not None and budget < top.ratio and not (drop_gates and anatomy.gates):
+        raise InputError(
+            f"The model folds into a plain network of {top.ratio:.2f} times its cost, which has no blocks to narrow. "
+            "Give at least that budget, or none."
+        )
     if data is None:
         cause = top.obstacle or f"The exact conversion costs {top.ratio:.2f} times the model, more than {budget:g}."
         raise InputError(f"{cause} A narrowed network needs data=, a few hundred images.")
-    answer = anatomy.model(example.clone())
-    searches = budget is None and isinstance(answer, Tensor) and answer.ndim == 2
     exact = None if budget else exact  # It is over the budget, and can be many times the teacher's size.
-    batches = calibration_batches(anatomy, _inputs(data), sets=1 + searches)
-    source = with_stand_ins(anatomy, batches, stood_in_for(drop_gates))
+    chip, widest = constraints.chip, budget or top.last_resort
+    if exact is None:
+        chip = constraints.chip_for(with_stand_ins(anatomy, [], stood_in_for(drop_gates)), widest)
+    searches = budget is None and _are_logits(anatomy.model(anatomy.example()))
+    batches = calibration_batches(anatomy, _inputs(data), sets=2 if searches else 1 / (1 - HELD_OUT))
     fit, held = batches[::2], batches[1::2]
-    if budget is not None or not (searches and can_tell(sum(map(len, held)), max_drop)):
-        return exact or warm_start(source, budget or top.rungs(())[0], chip, batches)[1]
-    answers, students = torch.cat([anatomy.model(x.to(example)) for x in held]), {}
+    if searches := searches and can_tell(sum(map(len, held)), max_drop):
+        source, students = with_stand_ins(anatomy, fit, stood_in_for(drop_gates)), {}
 
-    def passes(size: float) -> bool:
-        students[size] = warm_start(source, size, chip, fit)[1]
-        logits = torch.cat([students[size](x.to(example)) for x in held])
-        return compare(answers, logits, None).cautious_drop <= max_drop
+        def passes(size: float) -> bool:
+            students[size] = warm_start(source, size, chip, fit)[1]
+            (wanted,), (got,) = _outputs(anatomy, students[size], held)
+            return compare(wanted, got, None).cautious_drop <= max_drop
 
-    chosen = cheapest(feasible(source, top.rungs(UNTRAINED_RUNGS), chip), passes)
-    return students[chosen] if chosen else exact or warm_start(source, top.rungs(())[0], chip, batches)[1]
+        if chosen := cheapest(feasible(source, top.rungs(UNTRAINED_RUNGS), chip), passes):
+            return students[chosen], _sram_missed(students[chosen], anatomy, constraints)
+    if exact is not None:
+        reason = (
+            f"was shown to be within max_drop={max_drop:g}" if searches else "can be judged on these inputs and outputs"
+        )
+        bigger = f"No smaller network {reason}, so this is the exact conversion, at {top.ratio:.2f} times the cost."
+        return exact, [f"{bigger} Give budget=1 for one of the model's size."] if top.ratio > 1 else []
+    fit, held = _with_held_out(batches, most_images(anatomy))
+    student = warm_start(with_stand_ins(anatomy, fit, stood_in_for(drop_gates)), widest, chip, fit)[1]
+    return student, _drop_missed(student, anatomy, held, max_drop) + _sram_missed(student, anatomy, constraints)
+
+
+def _with_held_out(batches: list[Tensor], most: int) -> tuple[list[Tensor], list[Tensor]]:
+    """Evenly spread, as the inputs may come sorted by class."""
+    inputs, size = torch.cat(batches), len(batches[0])
+    count = max(0, min(math.ceil(HELD_OUT * len(inputs)), len(inputs) - FEWEST_IMAGES))
+    held = torch.zeros(len(inputs), dtype=torch.bool)
+    held[torch.arange(count) * len(inputs) // max(1, count)] = True
+    fit = inputs[~held][:most].contiguous(memory_format=torch.channels_last)
+    return list(fit.split(size)), list(inputs[held].split(size)) if count else batches
+
+
+def _drop_missed(student: nn.Module, anatomy: Anatomy, held: list[Tensor], max_drop: float) -> list[str]:
+    wanted, got = _outputs(anatomy, student, held)
+    way_out = f"on {len(wanted[0])} held-out inputs. Give a larger budget, or train it with a skipless callback."
+    if _are_logits(wanted):
+        drop = compare(wanted[0], got[0], None).drop
+        return [f"The result loses an estimated {drop:.1f} points, more than max_drop={max_drop:g}, {way_out}"] * (
+            drop > max_drop
+        )
+    error = max(((b - a).square().mean() / a.var(correction=0)).sqrt().item() for a, b in zip(wanted, got, strict=True))
+    return [] if error <= FAR else [f"The result's outputs are off by {error:.0%} of their deviation {way_out}"]
+
+
+def _sram_missed(student: nn.Module, anatomy: Anatomy, constraints: Constraints) -> list[str]:
+    excess = constraints.excess(student, anatomy)
+    return [f"For the result {excess}. Give a smaller budget."] if excess else []
+
+
+def _are_logits(outputs: Any) -> bool:
+    first, *others = tensors_in(outputs)
+    return not others and first.ndim == 2 and first.shape[1] > 1
+
+
+def _outputs(anatomy: Anatomy, student: nn.Module, batches: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Each output of the teacher, and each of the student."""
+
+    def run(network: nn.Module, x: Tensor) -> list[Tensor]:
+        x = x.to(anatomy.dtype, memory_format=torch.contiguous_format, copy=True)  # The model may `view` its maps.
+        return [y for y in tensors_in(network(x)) if y.ndim] or [torch.stack(tensors_in(network(x)))]
+
+    wanted, got = (
+        [torch.cat(each) for each in zip(*(run(network, x) for x in batches), strict=True)]
+        for network in (anatomy.model, student)
+    )
+    return wanted, got
 
 
 def _inputs(data: Iterable[Any]) -> Iterator[Tensor]:

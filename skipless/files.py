@@ -3,11 +3,13 @@
 import itertools
 import json
 import os
-import tempfile
+import uuid
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from skipless.errors import InputError
 
@@ -59,11 +61,28 @@ def check_writable(folder: Path) -> None:
     nearest = next(filter(os.path.exists, (folder, *folder.parents)), folder)
     if nearest.is_file():
         raise InputError(f"{nearest} is a file. Give --out a new folder.")
+    # Not by `tempfile`, which on Windows answers a refusal by trying two billion other names.
+    probe = nearest / f".{uuid.uuid4().hex}.probe"
     try:
-        with tempfile.TemporaryFile(dir=nearest, prefix=".", buffering=0) as file:
-            file.write(bytes(4096))
+        probe.write_bytes(bytes(4096))
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Give another --out.") from error
+    finally:
+        with suppress(OSError):
+            probe.unlink()
+
+
+def locked(folder: Path) -> AbstractContextManager[Any]:
+    """Hold the folder, which is made if need be, against every other skipless."""
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another skipless is running in {folder}. Wait for it, or give another --out.") from None
+
+
+def check_free(folder: Path, names: Iterable[str]) -> None:
+    if taken := [path for name in names if (path := folder / name).exists()]:
+        raise InputError(f"{taken[0]} exists, and was not changed. Give --out a new folder.")
 
 
 def fresh_folder(name: str, first: int = 1) -> Path:

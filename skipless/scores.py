@@ -46,6 +46,7 @@ def divergence(logits: Tensor, teacher: Tensor, temperature: float = TEMPERATURE
 
 def compare(teacher: Tensor, result: Tensor, labels: Tensor | None) -> Comparison:
     """Compare two sets of logits, image by image."""
+    teacher, result = teacher.cpu(), result.cpu()  # Apple's GPUs have no float64.
     answers = teacher.argmax(1)
     if labels is None:
         probabilities = teacher.double().softmax(1)
@@ -77,4 +78,4 @@ def can_tell(images: int, max_drop: float) -> bool:
 
 
 def _correct(logits: Tensor, labels: Tensor) -> Tensor:
-    return ((logits.argmax(1) == labels) & logits.isfinite().all(1)).double()
+    return ((logits.argmax(1) == labels) & logits.isfinite().all(1)).cpu().double()

@@ -55,6 +55,10 @@ def pytest_collection_finish():
     export._exported = remembering(export._exported)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Else extension modules report what is frozen as leaked.
+
+
 def remembering(exported):
     """Most tests export the same teacher. Each file is still checked against its network."""
     known = {}

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import onnx
@@ -62,7 +63,7 @@ def test_distill_delivers_what_it_reports(cli, teacher, trained, digits):
 def test_without_data_the_result_is_exact_and_says_what_it_costs(cli, teacher):
     result = cli("distill", *teacher, "--out", "exact")
     report = json.loads(Path("exact/report.json").read_text())
-    first = (result.err + result.out).splitlines()[0]
+    first = result.out.splitlines()[0]
     assert result.status == 0 and "No training was done" in first and "bigger" in first and "--data" in first
     assert report["result"]["error_against_teacher"] < 1e-4 and report["result"]["plain"]
     assert report["same_size"]["macs"] <= report["teacher"]["macs"] < report["result"]["macs"]
@@ -163,7 +164,7 @@ def test_resume_trains_on_after_a_finished_run(cli, teacher):
     assert first["folder"] == more["folder"] and same["training"] == first["training"]
     assert more["training"]["epochs"] == pytest.approx(8)
     divergences = [tried["divergence"] for tried in more["training"]["candidates"]]
-    assert len(divergences) == 5 and divergences[3] < divergences[1] < divergences[0]
+    assert len(divergences) == 5 and divergences[3] < 0.8 * min(divergences[:3])
     refused = cli("distill", *teacher, "--data", "digits", "--budget", 1, "--resume")
     assert refused.status == 2 and "different --budget (0.5, now 1.0)" in refused.err
 
@@ -259,3 +260,22 @@ def test_a_repvgg_folds_with_no_training(cli):
     report = cli("distill", "--teacher", "repvgg_a0", "--weights", "weights.pt", "--input-size", 32, "--json").json
     assert report["result"]["plain"] and report["result"]["exact"] and report["status"] == "ok"
     assert report["result"]["macs"] < report["teacher"]["macs"]
+
+
+def test_version(cli):
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert cli("--version").out == f"skipless {project['version']}\n"
+
+
+def test_input_size_takes_what_the_summary_prints(cli):
+    shown = re.search(r" at (\S+) has", cli("inspect", "cifar_resnet20", "--input-size", "24x16").out)[1]
+    for size in (shown, "3x24x16", "1,3,24,16"):
+        assert cli("inspect", "cifar_resnet20", "--input-size", size, "--json").json["input"] == [3, 24, 16]
+    assert "3 channels, not 1" in cli("inspect", "cifar_resnet20", "--input-size", "1x24x16").err
+
+
+def test_the_device_is_chosen_and_named(cli, teacher):
+    result = cli("convert", *teacher[1:], "--device", "CPU", "--json")
+    assert result.json["device"].startswith("cpu") and f"Device: {result.json['device']}." in result.err
+    absent = "cuda" if torch.mps.is_available() else "mps"
+    assert f"finds no {absent} device" in cli("convert", *teacher[1:], "--device", absent).err

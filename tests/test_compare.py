@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchvision
 from conftest import NETWORKS, linked
-from PIL import Image
 from test_bad_input import assert_refused
 
 import skipless
@@ -44,7 +44,9 @@ rows:
     assert {(each["steps"], each["skips"]) for row in (fading, narrow) for each in row["trials"]} == {(30, 0)}
     assert [point["alpha"] for point in fading["trials"][0]["curve"]][::4] == [0, 1]
     assert line.endswith(f"| {fading['trials'][0]['int8_accuracy'] - scores[0]:+.2f} |")
-    assert narrow["trials"][0]["macs_ratio"] <= 0.7 and Image.open(folder / "curves.png").width > 1000
+    assert (
+        narrow["trials"][0]["macs_ratio"] <= 0.7 and torchvision.io.decode_image(folder / "curves.png").shape[2] > 1000
+    )
 
 
 def test_rows_see_the_same_images_whatever_comes_before(cli):

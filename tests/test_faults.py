@@ -100,7 +100,7 @@ def test_a_read_only_folder_is_refused_at_once(cli, teacher, tmp_path):
 def test_running_out_of_memory_keeps_the_checkpoint(cli, at_step, allocate):
     at_step(3, allocate)
     result = cli(*TRAIN, "--epochs", 1)
-    assert result.status == 2 and result.err.startswith("Error: Memory ran out") and "--batch-size" in result.err
+    assert result.status == 2 and "\nError: Memory ran out" in result.err and "--batch-size" in result.err
     assert result.err.endswith("--resume --out 'my run'\n")
     assert read_progress(Path("my run/checkpoints/model.pt"))["spent"]["steps"] == 2
 

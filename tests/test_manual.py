@@ -88,7 +88,13 @@ def test_code_runs(page, trained, digits, tmp_path, monkeypatch):
 
 def test_every_option_and_file_that_is_named_exists():
     options = {name for command in COMMANDS.values() for each in command.params for name in each.opts}
-    options |= {"--help", "--no-flip", "--resnet50", "--hypothesis-profile"}  # The last two are other programs'.
+    options |= {
+        "--help",
+        "--version",
+        "--no-flip",
+        "--resnet50",
+        "--hypothesis-profile",
+    }  # The last two are other programs'.
     for page in PAGES:
         text = re.sub(r"(?ms)^```(ba)?sh.*?^```", "", page.read_text(encoding="utf-8"))
         assert set(re.findall(r"(?<=[`\[ ])--[a-z][\w-]+", text)) <= options, page

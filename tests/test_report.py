@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+import warnings
 from pathlib import Path
 
 import networks
@@ -78,15 +79,27 @@ def test_the_interval_of_a_ratio():
     ("memory", "time", "interval", "words"),
     [
         (100, 0.98, (0.97, 0.99), "Keep your skips"),
-        (100, 0.8, (0.6, 1.1), "Keep your skips"),
+        (100, 0.8, (0.6, 1.1), "Too close to call"),
+        (100, 0.8, (0.7, 0.9), "Removing the skips pays"),
+        (120, 0.8, (0.7, 0.9), "Remove the skips only if time"),
         (150, 1.8, (1.7, 1.9), "Keep your skips"),
         (60, 1.2, (1.1, 1.3), "Remove the skips only if memory"),
-        (60, 1.0, (0.9, 1.1), "Removing the skips pays"),
+        (60, 1.0, (0.9, 1.1), "Removing the skips saves memory, and may cost time"),
+        (60, 1.0, (0.98, 1.02), "Removing the skips pays"),
     ],
 )
 def test_the_verdict(memory, time, interval, words):
     result = {"skips": 0, "peak_activation_bytes": memory, "latency_ratio": time, "latency_ratio_interval_99": interval}
     assert advice({"teacher": {"skips": 3, "peak_activation_bytes": 100}, "result": result}).startswith(words)
+
+
+def test_a_skip_that_cannot_be_deleted_is_counted(tmp_path):
+    dense = networks.Paths("cat", nn.Identity(), nn.Sequential(networks.conv_bn(8, 8), nn.ReLU()))
+    model = nn.Sequential(networks.conv_bn(3, 8), nn.ReLU(), networks.basic(8, 8), dense, networks.basic(16, 16))
+    (tmp_path / "a.onnx").write_bytes(exported(model, 3, 8, 8))
+    report = skipless.report(tmp_path / "a.onnx")
+    assert (report["titles"]["result"], report["result"]["skips"]) == ("Without 2 of 3 skips", 1)
+    assert "without 2 of the 3" in report["verdict"]
 
 
 def test_a_file_alone_is_compared_with_its_layers_without_skips(cli):
@@ -194,7 +207,8 @@ def test_the_page_in_a_browser(cli, teacher, digit_folders):
 
 def test_shapes_that_the_graph_computes_are_resolved(tmp_path):
     model, x = timm.create_model("test_vit", img_size=32).eval(), torch.zeros(1, 3, 32, 32)
-    torch.onnx.export(model, (x,), tmp_path / "a.onnx", input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
+    with warnings.catch_warnings(action="ignore"):  # Users' files come from the old exporter too.
+        torch.onnx.export(model, (x,), tmp_path / "a.onnx", input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
     report = skipless.report(tmp_path / "a.onnx", target="rknn")
     assert report["teacher"]["skips"] == 12 and any(
         "(Erf)" in line or "(Gelu)" in line for line in report["target"]["misfits"]

@@ -254,7 +254,7 @@ def test_widths_follow_a_targets_step():
 def test_a_target_without_min_gets_plain_relu6(digits):
     x = digits[0][0][:256]
     teacher = settled(networks.Small(block=networks.inverted), x)
-    student = skipless.convert(teacher, EXAMPLE, x, 3, target="rknn")
+    student = skipless.convert(teacher, EXAMPLE, x, 3, target="generic")
     assert not any(isinstance(part, ChannelClip) for part in student.modules())
     assert unexplained(student, teacher, digits[1][0]) < 0.2
 

@@ -1,5 +1,6 @@
 """The commands. Each imports torch only when it runs, so that `--help` is instant."""
 
+import importlib.metadata
 import io
 import json
 import logging
@@ -41,6 +42,19 @@ class Layout(StrEnum):
     camera = "uint8-nhwc"
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"skipless {importlib.metadata.version('skipless')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def inspect(
     model: Annotated[str, Argument(help=shared.MODEL_HELP)],
@@ -51,10 +65,12 @@ def inspect(
     input_size: shared.InputSize = None,
     mean: shared.Mean = None,
     std: shared.Mean = None,
+    device: shared.Device = shared.DeviceKind.auto,
     as_json: shared.Json = False,
 ) -> None:
     """Show the plan: each skip, how it would go and at what cost, and what cannot go."""
     options = shared.model_options(model, weights, num_classes, input_size, mean, std)
+    shared.take_device(device)
     from skipless.training.inspection import inspect_model
 
     _finish(inspect_model(options, data, only_these_classes), as_json, views.show_inspection)
@@ -83,6 +99,7 @@ def convert(
     std: shared.Mean = None,
     flip: shared.Flip = True,
     seed: shared.Seed = 0,
+    device: shared.Device = shared.DeviceKind.auto,
     devices: shared.Devices = "1",
     nodes: shared.Nodes = 1,
     as_json: shared.Json = False,
@@ -91,6 +108,7 @@ def convert(
     wishes = shared.limits(budget, max_drop, max_sram, drop_gates, keep_gates)
     wishes |= shared.class_options(data, only_these_classes=only_these_classes, ignore_labels=ignore_labels)
     teacher = shared.model_options(model, weights, num_classes, input_size, mean, std)
+    shared.take_device(device)
     from skipless.training import distill as job
     from skipless.training.cluster import Cluster
     from skipless.training.options import DistillOptions
@@ -98,7 +116,7 @@ def convert(
 
     run = (teacher, data, out, shared.allowance(None, 0), resume, seed, flip, (DEFAULT_METHOD,))
     options = DistillOptions(
-        *run, Shipping.of(int8, target, opset), Cluster(devices, nodes), command="convert", **wishes
+        *run, Shipping.of(int8, target, opset, max_sram=max_sram), Cluster(devices, nodes), command="convert", **wishes
     )
     _finish(job.distill(options), as_json, views.show_run)
 
@@ -132,6 +150,7 @@ def distill(
     std: shared.Mean = None,
     flip: shared.Flip = True,
     seed: shared.Seed = 0,
+    device: shared.Device = shared.DeviceKind.auto,
     devices: shared.Devices = "1",
     nodes: shared.Nodes = 1,
     strategy: shared.Strategy = "auto",
@@ -156,6 +175,7 @@ def distill(
         )
     allowance = shared.allowance(time, epochs)
     model = shared.model_options(teacher, weights, num_classes, input_size, mean, std)
+    shared.take_device(device)
     from skipless.training import distill as job
     from skipless.training.cluster import Cluster
     from skipless.training.options import DistillOptions
@@ -163,7 +183,9 @@ def distill(
 
     run = (model, data, out, allowance, resume, seed, flip, methods or (DEFAULT_METHOD,))
     cluster = Cluster(devices, nodes, strategy, precision, logger is shared.Logger.tensorboard)
-    options = DistillOptions(*run, Shipping.of(int8, target, opset), cluster, batch_size, init=init.value, **wishes)
+    options = DistillOptions(
+        *run, Shipping.of(int8, target, opset, max_sram=max_sram), cluster, batch_size, init=init.value, **wishes
+    )
     _finish(job.distill(options), as_json, views.show_run)
 
 
@@ -191,6 +213,7 @@ def train(
     std: shared.Mean = None,
     flip: shared.Flip = True,
     seed: shared.Seed = 0,
+    device: shared.Device = shared.DeviceKind.auto,
     devices: shared.Devices = "1",
     nodes: shared.Nodes = 1,
     strategy: shared.Strategy = "auto",
@@ -202,6 +225,7 @@ def train(
     budget = None if budget is None else shared.checked("--budget", budget)
     allowance = shared.allowance(time, epochs)
     options = shared.model_options(model, weights, num_classes, input_size, mean, std)
+    shared.take_device(device)
     from skipless.training import train as job
     from skipless.training.cluster import Cluster
     from skipless.training.options import RunOptions
@@ -224,10 +248,12 @@ def compare(
     int8: Annotated[bool, Option("--int8", help="Also show what INT8 changes, for each row's first seed.")] = False,
     resume: Annotated[bool, Option("--resume", help="Run only what --out, or this recipe's latest, lacks.")] = False,
     out: shared.Out = None,
+    device: shared.Device = shared.DeviceKind.auto,
     as_json: shared.Json = False,
 ) -> None:
     """Compare methods over seeds, on the same images for equal steps or equal time."""
     allowance = shared.allowance(time, epochs)
+    shared.take_device(device)
     from skipless.training.compare import CompareOptions, compare_methods
 
     options = CompareOptions(recipe, data, weights, allowance, small, out, resume, int8)
@@ -247,15 +273,17 @@ def export(
     max_drop: Annotated[
         float | None, Option(help="The loss allowed to INT8, in points.", show_default="the run's")
     ] = None,
+    max_sram: Annotated[float | None, Option(help="The KiB that Vela may use.", show_default="the run's")] = None,
     out: Annotated[Path | None, Option(help="A folder for the files.", show_default="the run's own")] = None,
     as_json: shared.Json = False,
 ) -> None:
     """Write a run's network for a chip's tool chain, and check the files."""
     limit = None if max_drop is None else shared.checked("--max-drop", max_drop, zero=True)
+    sram = None if max_sram is None else shared.checked("--max-sram", max_sram)
     from skipless.training.reexport import export_run
     from skipless.training.shipping import Shipping
 
-    result = export_run(run_dir, Shipping.of(int8, target, opset, layout is Layout.camera), out, data, limit)
+    result = export_run(run_dir, Shipping.of(int8, target, opset, layout is Layout.camera), out, data, limit, sram)
     _finish(result, as_json, views.show_export)
 
 

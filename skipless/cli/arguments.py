@@ -26,7 +26,9 @@ Weights = Annotated[Path | None, Option(help="Safetensors, a state dict or a Lig
 NumClasses = Annotated[
     int | None, Option(min=2, max=1_000_000, help="The model's outputs.", show_default="from the weights")
 ]
-InputSize = Annotated[str | None, Option(help="224, or 192x256 for height and width.", show_default="the model's")]
+InputSize = Annotated[
+    str | None, Option(help="224, 192x256 for height and width, or 3x192x256.", show_default="the model's")
+]
 Mean = Annotated[str | None, Option(help="One value, or one a channel.", show_default="the model's, else ImageNet's")]
 Time = Annotated[str | None, Option(help="Total time for gradient steps: 20s, 10m, 1h30m.", show_default="10m")]
 Epochs = Annotated[float | None, Option(help="Total passes over the training images, in place of --time.")]
@@ -38,7 +40,7 @@ Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds new weights, the orde
 Flip = Annotated[bool, Option(help="Mirror training images. Turn it off where left and right matter.")]
 Int8 = Annotated[bool, Option("--int8", help="Also write model.int8.onnx, calibrated on training images.")]
 Target = Annotated[
-    str | None, Option(help="ethos-u55-128, ethos-u65-256, ethos-u85-256, rknn, generic or a YAML file.")
+    str | None, Option(help="ethos-u55-128, ethos-u65-256, ethos-u85-256, rknn, tensorrt, generic or a YAML file.")
 ]
 Opset = Annotated[int | None, Option(help="The ONNX opset, 11 to 20.", show_default="13")]
 Budget = Annotated[
@@ -48,7 +50,9 @@ Budget = Annotated[
     ),
 ]
 MaxDrop = Annotated[float, Option(help="The loss of accuracy that is allowed, in points.")]
-MaxSram = Annotated[float | None, Option(help="The most KiB that any layer's input and output take in INT8.")]
+MaxSram = Annotated[
+    float | None, Option(help="KiB of SRAM, by the --target's compiler; without one, of any layer's tensors.")
+]
 DropGates = Annotated[bool, Option("--drop-gates", help="Replace gates (squeeze-and-excitation) by their means.")]
 KeepGates = Annotated[bool, Option("--keep-gates", help="Accept a skip-free result that still has gates.")]
 OnlyTheseClasses = Annotated[bool, Option("--only-these-classes", help="Keep just the data's classes.")]
@@ -69,7 +73,23 @@ class Logger(StrEnum):
     tensorboard = "tensorboard"
 
 
+class DeviceKind(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+    mps = "mps"
+
+
+Device = Annotated[
+    DeviceKind, Option(case_sensitive=False, help="Where networks run. auto takes CUDA if there is one.")
+]
 Logs = Annotated[Logger, Option("--logger", help="Each loss term goes to logs/ as CSV, and to TensorBoard if named.")]
+
+
+def take_device(device: DeviceKind) -> None:
+    from skipless.training.hardware import use_device
+
+    use_device(device.value)
 
 
 def allowance(time: str | None, epochs: float | None) -> Allowance | None:
@@ -121,12 +141,13 @@ def model_options(
     mean: str | None = None,
     std: str | None = None,
 ) -> ModelOptions:
-    sides, means, deviations = input_size(size), _values("--mean", mean), _values("--std", std)
+    shape, means, deviations = input_size(size), _values("--mean", mean), _values("--std", std)
     for deviation in deviations or ():
         checked("--std", deviation)
     from skipless.zoo.models import ModelOptions
 
-    return ModelOptions(name, weights, classes, sides, means, deviations)
+    sides, channels = (None, None) if shape is None else ((shape[-2], shape[-1]), shape[0] if shape[2:] else None)
+    return ModelOptions(name, weights, classes, sides, means, deviations, channels)
 
 
 def join_values(words: list[str]) -> list[str]:
@@ -140,15 +161,19 @@ def join_values(words: list[str]) -> list[str]:
     return joined
 
 
-def input_size(text: str | None) -> tuple[int, int] | None:
+def input_size(text: str | None) -> tuple[int, ...] | None:
+    """Height and width, after the channels if those are given."""
     if text is None:
         return None
-    match = re.fullmatch(r"([1-9]\d{0,5})(?:[x×,]([1-9]\d{0,5}))?", text.lower())
-    if match is None or max(int(side or 0) for side in match.groups()) > LARGEST_SIDE:
+    parts = re.split(r"\s*[x×,*]\s*|\s+", text.lower().strip("[]() "))
+    sides = tuple(int(part) if re.fullmatch(r"\d{1,6}", part) else 0 for part in parts)
+    sides = sides[1:] if len(sides) == 4 and sides[0] == 1 else sides  # A batch of one.
+    if len(sides) > 3 or min(sides) < 1 or max(sides) > LARGEST_SIDE or sides[:-2] > (4,):
         raise InputError(
-            f"--input-size {text} is not a size up to {LARGEST_SIDE}. Give 224, or 192x256 for height and width."
+            f"--input-size {text} is not a size up to {LARGEST_SIDE}. Give 224, 192x256 for height and width, or "
+            "3x192x256 with the channels first."
         )
-    return int(match[1]), int(match[2] or match[1])
+    return sides * 2 if len(sides) == 1 else sides
 
 
 def _values(option: str, text: str | None) -> tuple[float, ...] | None:

@@ -30,6 +30,7 @@ class Chip:
     sram_kib: float | None = None  # For any layer's input and output in INT8.
     splits: bool = True  # It runs a convolution in two groups well.
     ceilings: bool = True  # It can clip each channel at a value of its own.
+    peak_activations: float = math.inf  # Blocks are narrowed towards so many live values, as far as they can be.
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,7 @@ def peak_allowed(anatomy: Anatomy, budget: float, chip: Chip) -> float:
     name, most = max(live_values(anatomy.graph), key=lambda layer: layer[1] * (layer[0] not in anatomy.nodes))
     if most > cap and name not in anatomy.nodes:
         raise _over_sram(name, most, chip)
-    return min(cap, anatomy.cost.peak_activations if budget <= 1 else math.inf)
+    return min(cap, chip.peak_activations, anatomy.cost.peak_activations if budget <= 1 else math.inf)
 
 
 def _options(anatomy: Anatomy, chip: Chip, errors: Errors, peak: float, room: np.ndarray) -> list[list[_Options]]:
@@ -252,5 +253,5 @@ def _too_low(anatomy: Anatomy, budget: float, rest: Cost, least: np.ndarray, chi
 def _over_sram(name: str, values: int, chip: Chip) -> InputError:
     return InputError(
         f"{name} needs {values / 1024:,.1f} KiB however narrow the blocks are, and --max-sram is {chip.sram_kib:g}. "
-        "Raise it, or give a smaller --input-size."
+        "Raise it, give a smaller --input-size, or name a --target with a compiler, which can work in stripes."
     )

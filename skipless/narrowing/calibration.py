@@ -16,10 +16,15 @@ MOST_VALUES = 136_000_000  # In all the inputs.
 STORED = torch.bfloat16
 
 
-def calibration_batches(anatomy: Anatomy, inputs: Iterable[Tensor], sets: int = 1) -> list[Tensor]:
+def most_images(anatomy: Anatomy) -> int:
+    """How many one warm start can use."""
+    return max(32, min(MOST_IMAGES, MOST_VALUES // anatomy.example()[0].numel()))
+
+
+def calibration_batches(anatomy: Anatomy, inputs: Iterable[Tensor], sets: float = 1) -> list[Tensor]:
     """As many of these inputs as `sets` warm starts can use, in small batches on the teacher's device."""
-    first, *maps = [math.prod(node.meta["shape"][1:]) for node in computed(anatomy.graph) if node.meta["shape"]]
-    size, wanted = max(4, min(64, 6_500_000 // max(maps))), sets * max(32, min(MOST_IMAGES, MOST_VALUES // first))
+    _, *maps = [math.prod(node.meta["shape"][1:]) for node in computed(anatomy.graph) if node.meta["shape"]]
+    size, wanted = max(4, min(64, 6_500_000 // max(maps))), math.ceil(sets * most_images(anatomy))
     size += -size % ranks.count()  # Each rank takes an equal share of every batch.
     pool, filled = torch.empty(0), 0
     for batch in inputs:

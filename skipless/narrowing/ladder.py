@@ -30,9 +30,14 @@ class Top:
     def fits(self, budget: float) -> bool:
         return self.obstacle is None and self.ratio <= budget
 
+    @property
+    def last_resort(self) -> float:
+        """The budget of the warm start that stands in for the exact conversion."""
+        return round(max(1.0, self.ratio) + 0.005, 2)
+
     def rungs(self, powers: tuple[float, ...]) -> list[float]:
         below = sorted({budget for power in powers if (budget := round(self.ratio**power, 2)) < self.ratio})
-        return below if self.obstacle is None else [*below, round(max(1.0, self.ratio) + 0.005, 2)]
+        return below if self.obstacle is None else [*below, self.last_resort]
 
 
 def top_of(anatomy: Anatomy, example: Tensor, chip: Chip, drop_gates: bool) -> tuple[Top, nn.Module | None]:

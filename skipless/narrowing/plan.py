@@ -134,5 +134,16 @@ def blank_student(anatomy: Anatomy, plan: Plan) -> nn.Module:
     return anatomy.with_blocks(blocks)
 
 
+def random_student(anatomy: Anatomy, plan: Plan) -> nn.Module:
+    """The planned architecture with random weights: good for cost and latency only."""
+    network = blank_student(anatomy, plan).cpu()
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        for module in network.modules():
+            if isinstance(module, nn.Conv2d):
+                module.reset_parameters()
+    return network
+
+
 def _channels(lead: ResidualBlock, group: Group, writes: int | None) -> list[int]:
     return [group.reads or lead.convs[0].in_channels, *group.widths, writes or lead.convs[-1].out_channels]

@@ -139,9 +139,9 @@ def gram(rows: Tensor) -> Tensor:
 
 def root_of(matrix: Tensor) -> Tensor:
     """An R with R·Rᵀ close to this positive semi-definite matrix."""
-    diagonal = matrix.diagonal().double()
-    floor = 1e-3 * diagonal + 1e-4 * diagonal.mean() + 1e-30
-    return torch.linalg.cholesky(matrix.double() + floor.diag()).float()
+    precise = matrix.cpu().double()  # Apple's GPUs have no float64.
+    floor = 1e-3 * precise.diagonal() + 1e-4 * precise.diagonal().mean() + 1e-30
+    return torch.linalg.cholesky(precise + floor.diag()).float().to(matrix.device)
 
 
 def _mean(rows: Tensor) -> Tensor:

@@ -1,45 +1,72 @@
 """Whether removing the skips pays, in one sentence, and what the hardware's figures add."""
 
+from collections.abc import Sequence
+
 from skipless.errors import some
 from skipless.reports.figures import Report
 
 HEADLINED = 3
 CLEAR = 0.05  # A smaller change in memory or time is no reason to change a network.
+CYCLES_SPREAD = 0.02  # Cycles follow how well the weights compress, and so what the quantiser was calibrated on.
 
 
 def advice(report: Report) -> str:
     teacher, result = report.get("teacher"), report["result"]
     if teacher is None:
+        if result["skips"] and report.get("command") == "report":
+            return (
+                f"This network has {result['skips']} skips, and none can be deleted with its layers left as they are."
+            )
         if result["skips"]:
             return f"This network has {result['skips']} skips. skipless report on its ONNX file shows what they cost."
         return "This network is plain." if result["plain"] else "This network has no skips, but it forks."
-    memory, time, figures = _costs(report)
+    memory, times, figures = _costs(report)
     if not teacher["skips"] or result["skips"] >= teacher["skips"]:
         return f"Against the baseline, this network takes {figures}."
     if comparison := report.get("comparison"):
         estimated = " an estimated" if comparison["accuracy"] is None else ""
         figures += f", for{estimated} {0 - comparison['drop']:+.2f} points of accuracy"
-    subject = "the same layers without them take" if result.get("untrained") else "the network without them takes"
-    gains, losses = (min(memory, time) <= 1 - CLEAR), (max(memory, time) >= 1 + CLEAR)
-    if not gains:
-        return f"Keep your skips, unless your chip cannot add: {subject} {figures}."
-    if losses:
-        return f"Remove the skips only if {'memory' if memory < 1 else 'time'} is what you lack: {subject} {figures}."
-    return f"Removing the skips pays: {subject} {figures}."
+    elif not (result.get("exact") or result.get("untrained")):
+        figures += "; accuracy was not compared"
+    gone = f"{teacher['skips'] - result['skips']} of the {teacher['skips']}" if result["skips"] else "them"
+    subject = f"the same layers without {gone} take" if result.get("untrained") else f"the network without {gone} takes"
+    return f"{_verdict(memory, *times)}: {subject} {figures}."
 
 
-def _costs(report: Report) -> tuple[float, float, str]:
-    """The ratios of memory and of time, and both in words."""
+def _verdict(memory: float, fastest: float, slowest: float) -> str:
+    """Only what holds over the whole interval of the time, so that measuring again cannot give the opposite."""
+    if memory <= 1 - CLEAR:
+        if fastest >= 1 + CLEAR:
+            return "Remove the skips only if memory is what you lack"
+        return (
+            "Removing the skips pays" if slowest < 1 + CLEAR else "Removing the skips saves memory, and may cost time"
+        )
+    if fastest > 1 - CLEAR:
+        return "Keep your skips, unless your chip cannot add"
+    if slowest > 1 - CLEAR:
+        return "Too close to call"
+    return "Removing the skips pays" if memory < 1 + CLEAR else "Remove the skips only if time is what you lack"
+
+
+def _costs(report: Report) -> tuple[float, Sequence[float], str]:
+    """The ratio of memory, the interval of the ratio of time, and both in words."""
     if npu := report.get("npu"):
         # The teacher gets every rewrite that helps it, so that the skips get no credit for those.
         (sram, cycles), (least, fewest) = (_at_best(npu[name]) for name in ("teacher", "result"))
         memory, time, chip = least / sram if sram else 1.0, fewest / max(1, cycles), report["target"]["name"]
-        return memory, time, f"{memory:.2f}× the SRAM at best, or {time:.2f}× the cycles at best, on {chip} (estimated)"
+        words = f"{memory:.2f}× the SRAM at best, or {time:.2f}× the cycles at best,"
+        if npu.get("sram_is_cache"):
+            before, after = _dram(npu)
+            memory, words = after / before, f"{after / before:.2f}× the DRAM and {time:.2f}× the cycles"
+        return memory, (time * (1 - CYCLES_SPREAD), time * (1 + CYCLES_SPREAD)), f"{words} on {chip} (estimated)"
     teacher, result = report["teacher"], report["result"]
     memory, time = result["peak_activation_bytes"] / teacher["peak_activation_bytes"], result["latency_ratio"]
     words = f"{memory:.2f}× the peak memory (analytic) and {time:.2f}× the CPU time (measured)"
-    low, high = result["latency_ratio_interval_99"]
-    return memory, 1.0 if low <= 1 <= high else time, words
+    return memory, result["latency_ratio_interval_99"], words
+
+
+def _dram(npu: Report) -> list[float]:
+    return [npu[name]["best"]["chosen"]["flash_kib"] for name in ("teacher", "result")]
 
 
 def _at_best(forms: Report) -> tuple[float, int]:
@@ -48,13 +75,14 @@ def _at_best(forms: Report) -> tuple[float, int]:
 
 
 def hardware_misses(report: Report) -> list[str]:
-    missed, target = [], report.get("target")
-    if comparison := report.get("int8", {}).get("comparison"):
+    missed, target = list[str](), report.get("target")
+    files = {"INT8": report.get("int8", {}), "TFLite": report.get("npu", {}).get("tflite", {})}
+    for kind, comparison in ((kind, facts["comparison"]) for kind, facts in files.items() if "comparison" in facts):
         limit, against = report["limits"]["max_drop"], "teacher" if "teacher" in report else "float file"
-        if comparison["drop"] > limit + 1e-9:
+        if comparison["drop"] > limit + 1e-9 and not missed:
             loses = "loses" if comparison["accuracy"] is not None else "loses an estimated"
             missed.append(
-                f"the INT8 file {loses} {comparison['drop']:.2f} points against the {against}, more "
+                f"the {kind} file {loses} {comparison['drop']:.2f} points against the {against}, more "
                 f"than --max-drop {limit:g}"
             )
     if target and target["misfits"]:
@@ -64,9 +92,9 @@ def hardware_misses(report: Report) -> list[str]:
         if chosen["cpu_operators"]:
             missed.append(f"Vela leaves operators on the CPU: {some(chosen['cpu_operators'], 20)}")
         if target["sram_kib"] and chosen["sram_kib"] > target["sram_kib"]:
-            missed.append(
-                f"Vela needs {chosen['sram_kib']:,.0f} KiB of SRAM, and {target['name']} has {target['sram_kib']:,g}"
-            )
+            asked = target["sram_kib"] == report.get("limits", {}).get("max_sram")
+            limit = "--max-sram is" if asked else f"{target['name']} has"
+            missed.append(f"Vela needs {chosen['sram_kib']:,.1f} KiB of SRAM, and {limit} {target['sram_kib']:,g}")
     return missed
 
 
@@ -74,9 +102,15 @@ def hardware_lines(report: Report) -> list[str]:
     lines, target = [], report.get("target")
     if int8 := report.get("int8"):
         lines.append(_int8_line(report, int8["against_float"]))
+        if int8.get("data", {}).get("may_overlap"):
+            lines.append(
+                "Those are not the run's own images, so the score is too high if it was fitted on some of them."
+            )
+    if (tflite := report.get("npu", {}).get("tflite", {}).get("comparison")) and tflite["accuracy"] is not None:
+        lines.append(f"As TFLite, run by LiteRT, it scores {tflite['accuracy']:.2f}%.")
     if target and len(target["misfits"]) > HEADLINED:
         lines.append(f"All that does not fit: {'; '.join(target['misfits'])}.")
-    if target and not target["misfits"]:
+    if target and target["operators"] and not target["misfits"]:
         lines.append(f"Every operator is one that {target['name']} takes.")
     if target and target["padded"]:
         lines.append(
@@ -98,6 +132,11 @@ def _int8_line(report: Report, own: Report) -> str:
 
 
 def _npu_line(npu: Report) -> str:
+    if npu.get("sram_is_cache"):
+        sizes = " → ".join(f"{kib:,.0f}" for kib in _dram(npu))
+        return (
+            f"SRAM is only a cache in this mode. DRAM for weights and feature maps, by {npu['compiler']}: {sizes} KiB."
+        )
     usual, best = (
         " → ".join(f"{npu[name][form]['least']['sram_kib']:,.0f}" for name in ("teacher", "result"))
         for form in ("exported", "best")

@@ -14,7 +14,7 @@ def page(report: Report) -> bytes:
     training = report.get("training", {})
     wanted = {
         charts.memory: True,
-        charts.sweep: "npu" in report,
+        charts.sweep: "npu" in report and not report["npu"].get("sram_is_cache"),
         charts.graphs: True,
         charts.training: training.get("curves"),
         charts.candidates: training.get("candidates"),

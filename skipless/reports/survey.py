@@ -8,8 +8,7 @@ from skipless.deploy.opening import open_onnx
 from skipless.deploy.quantise import quantised_for_timing
 from skipless.deploy.structure import read_structure
 from skipless.deploy.target import fit_of, open_target
-from skipless.errors import InputError
-from skipless.files import RUNS, check_writable, fresh_folder
+from skipless.files import RUNS, check_free, check_writable, fresh_folder, locked
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report, new_report
 from skipless.reports.page import write_report
 from skipless.reports.verdict import conclude
@@ -19,13 +18,12 @@ def report(
     path: str | Path,
     baseline: str | Path | None = None,
     target: str | Path | None = None,
-    input_size: int | tuple[int, int] | None = None,
+    input_size: int | tuple[int, ...] | None = None,
     out: str | Path | None = None,
 ) -> Report:
     """The figures of an ONNX file. With `out`, they are also written to that folder as a page and as JSON."""
-    if taken := [file for name in (PAGE_FILE, REPORT_FILE) if out is not None and (file := Path(out, name)).exists()]:
-        raise InputError(f"{taken[0]} exists, and was not changed. Give --out a new folder.")
     if out is not None:
+        check_free(Path(out), (PAGE_FILE, REPORT_FILE))
         check_writable(Path(out))
     chip, size = (
         None if target is None else open_target(target),
@@ -38,9 +36,14 @@ def report(
             {"teacher": open_onnx(Path(baseline), size).simplified} | files,
             {"teacher": "Baseline"} | titles,
         )
-    elif read_structure(cut := without_skips(given.simplified)).skips < read_structure(given.simplified).skips:
+    elif (left := read_structure(cut := without_skips(given.simplified)).skips) < (
+        skips := read_structure(given.simplified).skips
+    ):
         files, checked = {"teacher": given.simplified, "result": cut}, "teacher"
-        titles = {"teacher": "This file", "result": "Without skips"}
+        titles = {
+            "teacher": "This file",
+            "result": f"Without {skips - left} of {skips} skips" if left else "Without skips",
+        }
     shapes = ["×".join(map(str, graph.shapes[graph.inputs[0]])) for graph in map(Graph, files.values())]
     facts: Report = new_report("report", files) | {"titles": titles, "input_shapes": shapes}
     facts["name"] = Path(path).name + ("" if baseline is None else f" against {Path(baseline).name}")
@@ -53,12 +56,14 @@ def report(
         facts["npu"] = compile_all({name: quantised_for_timing(content) for name, content in files.items()}, chip)[0]
     conclude(facts)
     if out is not None:
-        write_report(Path(out), facts | {"folder": str(out)})
+        with locked(Path(out)):
+            check_free(Path(out), (PAGE_FILE, REPORT_FILE))  # Another may have finished there meanwhile.
+            write_report(Path(out), facts | {"folder": str(out)})
     return facts
 
 
 def report_in_folder(
-    path: Path, baseline: Path | None, target: str | None, size: tuple[int, int] | None, out: Path | None
+    path: Path, baseline: Path | None, target: str | None, size: tuple[int, ...] | None, out: Path | None
 ) -> Report:
     """As `report`, in a fresh folder under runs/ if there is no `out`."""
     if out is None:

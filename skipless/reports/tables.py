@@ -26,6 +26,7 @@ _NPU: list[tuple[str, str, str, Callable[[Any], str]]] = [
     ("External traffic", "chosen", "external_traffic_kib", _KIB),
     ("On the CPU", "chosen", "cpu_operators", lambda value: str(len(value))),
 ]
+_CACHED = {"Fewest cycles": "Cycles", "Their time": "Time", "Their SRAM": "SRAM as cache"}  # There is one build.
 
 
 def cost_table(report: Report) -> Table:
@@ -72,9 +73,14 @@ def npu_forms(report: Report) -> dict[str, Report]:
 
 
 def npu_table(report: Report) -> Table:
-    forms = npu_forms(report)
+    forms, cached = npu_forms(report), report["npu"].get("sram_is_cache")
     rows = [
-        [title, *(written(form[point][figure]) for form in forms.values()), "estimated"]
+        [
+            _CACHED.get(title, title) if cached else title,
+            *(written(form[point][figure]) for form in forms.values()),
+            "estimated",
+        ]
         for title, point, figure, written in _NPU
+        if not (cached and point == "least")
     ]
     return [[report["target"]["name"], *forms, ""], *rows]

@@ -59,7 +59,8 @@ def costs_more(report: Report) -> bool:
 
 def _distill_misses(report: Report) -> list[str]:
     missed, comparison, limits = _not_plain(report), report.get("comparison"), report["limits"]
-    if (kib := report["result"]["peak_activation_bytes"] / 1024) > (limits.get("max_sram") or math.inf):
+    kib = report["result"]["peak_activation_bytes"] / 1024
+    if "npu" not in report and kib > (limits.get("max_sram") or math.inf):  # A compiler knows better.
         missed.append(f"a layer holds {kib:,.1f} KiB, more than --max-sram {limits['max_sram']:g}")
     if comparison and comparison["drop"] > limits["max_drop"] + 1e-9:
         loses = "loses" if comparison["accuracy"] is not None else "loses an estimated"
@@ -116,14 +117,19 @@ def _survey_lines(report: Report) -> list[str]:
             "That is this file with its shortcuts deleted, good for cost only. skipless distill trains a network that "
             "keeps the accuracy, and at --budget 1 spends the shortcuts' MACs on wider layers."
         )
+        if left := report["result"]["skips"]:
+            lines.append(f"The other {left} stay: later layers are shaped by what they join, as in a concatenation.")
     if len(set(report["input_shapes"])) > 1:
         lines.append(f"The inputs differ: {' and '.join(report['input_shapes'])}.")
     return lines
 
 
 def _unreadable_lines(report: Report) -> list[str]:
-    unreadable = report.get("data", {}).get("unreadable")
-    return [f"{len(unreadable)} unreadable images were left out, such as {unreadable[0]}."] if unreadable else []
+    data = report.get("data", {})
+    lines = [f"Left out: {what}." for what in data.get("left_out", ())]
+    if unreadable := data.get("unreadable"):
+        lines.append(f"{len(unreadable)} unreadable images were left out, such as {unreadable[0]}.")
+    return lines
 
 
 def _costs(report: Report, network: str) -> str:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from skipless.checkpoint.store import MODEL_FILE, to_safetensors
@@ -19,12 +18,12 @@ from skipless.files import as_json, write_all
 from skipless.graph.anatomy import Anatomy
 from skipless.memory import release_memory
 from skipless.narrowing.allocation import Chip, even_plan
-from skipless.narrowing.plan import blank_student
+from skipless.narrowing.plan import random_student
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report, file_facts, new_report
 from skipless.reports.page import page
 from skipless.reports.verdict import conclude
 from skipless.training.console import say
-from skipless.training.hardware import utilisation_on
+from skipless.training.hardware import device_name, utilisation_on
 from skipless.training.options import DistillOptions, RunOptions
 from skipless.zoo.models import Classifier
 
@@ -41,7 +40,7 @@ def run_report(options: RunOptions, command: str, files: dict[str, Exported], re
     report = new_report(command, {name: file.content for name, file in files.items()})
     for name, file in files.items():
         report[name] |= file_facts(file)
-    return report | {"name": options.model.name, "titles": titles(report), **result.about()}
+    return report | {"name": options.model.name, "device": device_name(), "titles": titles(report), **result.about()}
 
 
 def write_run(folder: Path, result: Classifier, files: dict[str, bytes], report: Report) -> None:
@@ -82,10 +81,12 @@ def data_facts(source: Source, splits: Splits) -> dict[str, Any]:
     return {
         "name": source.name,
         "fitted_on": len(splits.fit.readable()),
+        "set_aside": len(splits.choose),
         "chosen_on": len(splits.choose.readable()),
         "quoted": len(splits.quote.readable()),
         "quoted_on": "held-out training images" if splits.quote_is_training else "validation images",
         "unreadable": splits.unreadable,
+        "left_out": [part.left_out for part in (source.train, source.validation) if part.left_out],
     }
 
 
@@ -97,14 +98,9 @@ def add_utilisation(report: Report, networks: dict[str, nn.Module], splits: Spli
 def same_size_network(anatomy: Anatomy) -> nn.Module | None:
     """The architecture that `--budget 1` would train, with random weights: good for cost and latency only."""
     try:
-        network = blank_student(anatomy, even_plan(anatomy, 1.0, Chip()))
+        return random_student(anatomy, even_plan(anatomy, 1.0, Chip()))
     except InputError:
         return None
-    with torch.random.fork_rng([]):
-        for module in network.modules():
-            if isinstance(module, nn.Conv2d):
-                module.reset_parameters()
-    return network
 
 
 def same_size_command(options: DistillOptions) -> str:

@@ -81,10 +81,10 @@ def _best_student(job: Job, run: Run) -> tuple[Outcome, str]:
     mirror = options.flip and job.source.mirrors and ranks.first(tolerates_mirroring(job.teacher, splits.fit))
     feed = options.feed(splits.fit, mirror, options.init == "dirac")
     answers = logits_of(job.anatomy.model, splits.choose)[0]
-    wishes = (options.seed, options.chip, options.drop_gates)
+    wishes = (options.seed, job.chip, options.drop_gates)
     lesson = Lesson(job.anatomy, options.specs, options.init, feed, splits.choose, answers, run, *wishes)
     rungs = job.top.rungs(() if blind else TRAINED_RUNGS if run.allowance.amount else UNTRAINED_RUNGS)
-    budgets = [budget] if budget else feasible(job.outline(), rungs, options.chip)
+    budgets = [budget] if budget else feasible(job.outline(), rungs, job.chip)
     outcome = search(lesson, budgets, options.max_drop, must_choose=bool(budget or job.top.obstacle))
     return (
         outcome,
@@ -134,7 +134,8 @@ def _deliver(
         add_utilisation(report, {"teacher": job.teacher.model, "result": result.model}, job.splits)
     if exact:
         report["result"] |= {"why_exact": why_exact, "error_against_teacher": relative_error(logits[1], logits[0])}
-    shipped = options.shipping.ship(report, {name: files[name].content for name in ("teacher", "result")}, job.splits)
+    floats = {name: files[name].content for name in ("teacher", "result")}
+    shipped = options.shipping.ship(report, floats, job.splits, logits)
     report["seconds"] = watch.lap("verifying")
     write_run(run.folder, result, shipped | {TEACHER_FILE: teacher_file.content}, report)
     return report

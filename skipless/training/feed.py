@@ -39,4 +39,4 @@ class Feed:
 def _sent(values: Tensor) -> Tensor:
     """From pinned memory the copy does not wait for the GPU."""
     device = best_device()
-    return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)

@@ -8,12 +8,36 @@ from torch import Tensor, nn
 
 from skipless import ranks
 from skipless.data.images import Images
+from skipless.errors import InputError
 from skipless.graph.utilisation import utilisation
 from skipless.nn.modes import evaluating
+from skipless.training.console import say
+
+_chosen = "auto"
+
+
+def use_device(kind: str) -> None:
+    """Run every network from now on on `cpu`, `cuda` or `mps`; with `auto`, on CUDA where there is one."""
+    global _chosen
+    if kind in ("cuda", "mps") and not torch.get_device_module(kind).is_available():
+        raise InputError(f"PyTorch finds no {kind} device here. Give --device cpu, or drop it.")
+    _chosen = kind
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    if _chosen == "cuda" or (_chosen == "auto" and torch.cuda.is_available()):
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps", 0) if _chosen == "mps" else torch.device("cpu")
+
+
+def device_name() -> str:
+    if (device := best_device()).type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
+
+
+def say_device() -> None:
+    say(f"Device: {device_name()}.")
 
 
 def placed(network: nn.Module) -> nn.Module:

@@ -18,7 +18,7 @@ from skipless.graph.trace import trace
 from skipless.graph.utilisation import utilisation
 from skipless.nn.blocks import ResidualBlock
 from skipless.nn.joints import passage
-from skipless.training.hardware import best_device, placed, utilisation_on
+from skipless.training.hardware import best_device, placed, say_device, utilisation_on
 from skipless.training.lesions import lesion_study
 from skipless.training.subject import matched_classes
 from skipless.zoo.models import ModelOptions, open_model, open_teacher
@@ -90,15 +90,16 @@ def _lesions(options: ModelOptions, source: Source, only_these_classes: bool) ->
     except InputError as error:
         return {"notes": [f"There is no lesion study. {error}"]}
     try:
-        classes = matched_classes(teacher, source.train.classes or listing.classes, only_these_classes)
+        classes = matched_classes(teacher, source.train if source.train.classes else listing, only_these_classes)
     except InputError:
         classes = None
         notes.append("The folders are not the model's classes. If they are some of them, add --only-these-classes.")
     order = torch.randperm(len(listing), generator=torch.Generator().manual_seed(0))
     count = SMALL_LESION_IMAGES if teacher.preprocessing.small else LESION_IMAGES
-    images = Images(listing, teacher.preprocessing, classes).part(order[:count]).readable(count)
-    if not len(images):
-        raise InputError(f"None of the images in {source.name} can be read. Check that they are whole.")
+    images = Images(listing, teacher.preprocessing, classes).part(order[:count])
+    images.check_usable(source.name)
+    images = images.readable(count)
+    say_device()
     anatomy = dissect(placed(teacher.model), teacher.preprocessing.example().to(best_device()))
     placed(anatomy.model)
     kind = "validation" if source.validation else "training"

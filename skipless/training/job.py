@@ -9,6 +9,7 @@ from torch import nn
 from skipless.checkpoint.manifest import describe
 from skipless.data.classes import ClassMap
 from skipless.data.images import FEWEST_IMAGES, Splits, split
+from skipless.data.listing import NOTHING
 from skipless.data.sources import Source, find_data
 from skipless.deploy.export import Exported, to_onnx
 from skipless.errors import InputError
@@ -18,9 +19,8 @@ from skipless.methods.base import Method
 from skipless.methods.combining import combine, from_specs
 from skipless.methods.part import Choice
 from skipless.methods.starts import cut_student
-from skipless.narrowing.allocation import even_plan
+from skipless.narrowing.allocation import Chip
 from skipless.narrowing.calibration import MOST_IMAGES, check_enough
-from skipless.narrowing.ladder import top_of
 from skipless.narrowing.stand_ins import with_stand_ins
 from skipless.narrowing.warm_start import stood_in_for
 from skipless.scores import can_tell
@@ -29,7 +29,7 @@ from skipless.training.hardware import best_device, placed
 from skipless.training.identity import data_identity, weights_digest
 from skipless.training.options import DistillOptions
 from skipless.training.run_folder import check_out
-from skipless.training.subject import matched_classes
+from skipless.training.subject import check_no_empty_class, matched_classes
 from skipless.training.teacher_check import check_teacher, sample_of
 from skipless.zoo.heads import reset_head
 from skipless.zoo.models import Classifier, open_teacher
@@ -43,6 +43,7 @@ class Job:
     method: Method  # Never prepared: each student makes its own.
     teacher: Classifier
     identity: dict[str, Any]
+    chip: Chip
     source: Source | None = None
     splits: Splits | None = None
     class_mapping: str = "no labels"
@@ -56,7 +57,7 @@ class Job:
         """Everything that can fail on this teacher, so that it fails before training does."""
         example = self.teacher.preprocessing.example().to(best_device())
         self.anatomy: Anatomy = dissect(placed(self.teacher.model), example)
-        self.top = top_of(self.anatomy, example, self.options.chip, self.options.drop_gates)[0]
+        self.top = self.options.constraints.top(self.anatomy, self.options.budget, self.options.drop_gates)[0]
         describe(trace(cut_student(self.anatomy), example))
         placed(self.anatomy.model)
 
@@ -75,7 +76,7 @@ def checked_job(options: DistillOptions) -> Job:
     check_out(options)
     source = None if options.data is None else find_data(options.data)
     teacher = open_teacher(options.model, source)
-    job = Job(options, method, teacher, _identity(options, teacher, source), source)
+    job = Job(options, method, teacher, _identity(options, teacher, source), options.constraints.chip, source)
     classes = None if source is None else _fit_classes(job, source)
     job.take_teacher()
     if not job.anatomy.nodes and (job.keeps_layers or (options.budget or 1) < min(1, job.top.ratio)):
@@ -94,7 +95,7 @@ def checked_job(options: DistillOptions) -> Job:
             raise InputError(f"{cause} A narrowed network needs images. Add --data DIR; they need no labels.")
         return job
     if narrows and ((options.budget or 1) < 1 or not job.keeps_layers):
-        even_plan(job.outline(), options.budget or job.top.rungs(())[0], options.chip)
+        job.chip = options.constraints.chip_for(job.outline(), options.budget or job.top.last_resort)
     if narrows and method.resized:
         combine(method).build(job.anatomy, job.anatomy, None)
     # Telling whether a student is within a point takes more images than ranking two sets of weights.
@@ -149,11 +150,12 @@ def _fit_classes(job: Job, source: Source) -> ClassMap | None:
             "--method residual-distillation."
         )
     if options.finetune:
+        check_no_empty_class(source.train)
         classes = ClassMap(folders, "fine-tuned to the folders")
         reset_head(teacher.head, len(folders))
     else:
-        folders = folders or ([] if options.ignore_labels else source.validation.classes)
-        if (matched := matched_classes(teacher, folders, options.only_these_classes)) is None:
+        labelled = NOTHING if options.ignore_labels else source.train if folders else source.validation
+        if (matched := matched_classes(teacher, labelled, options.only_these_classes)) is None:
             return None
         classes = matched
     teacher.classes, job.class_mapping = classes.names, classes.how
@@ -167,5 +169,7 @@ def check_on_data(job: Job, splits: Splits) -> None:
     )
     score = check_teacher(job.teacher, sample) if len(sample) >= FEWEST_IMAGES else None
     scored = "not scored" if score is None else f"{score:.1f}% on {len(sample)} {kind} images"
-    say(f"Teacher {job.options.model.name}: {scored}; {job.teacher.outputs} classes, {job.class_mapping}.")
+    why = "as --ignore-labels asks" if job.options.ignore_labels else "as the images are not in one folder a class"
+    mapping = f"no labels, {why}" if splits.quote.labels is None and splits.fit.labels is None else job.class_mapping
+    say(f"Teacher {job.options.model.name}: {scored}; {job.teacher.outputs} classes, {mapping}.")
     say(f"Input: {job.teacher.preprocessing}.")

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from skipless.conversion import chip_for
+from skipless.constraints import Constraints
 from skipless.data.images import Images
 from skipless.methods.combining import Spec
-from skipless.narrowing.allocation import Chip
 from skipless.training import regimes
 from skipless.training.clock import Allowance
 from skipless.training.cluster import Cluster
@@ -51,5 +50,5 @@ class DistillOptions(RunOptions):
     command: str = "distill"  # Or "convert", which takes no gradient steps.
 
     @property
-    def chip(self) -> Chip:
-        return chip_for(self.shipping.target, self.max_sram)
+    def constraints(self) -> Constraints:
+        return Constraints(self.shipping.target, self.max_sram)

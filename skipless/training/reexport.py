@@ -1,39 +1,47 @@
 """`skipless export`: a finished run's network again, for another opset, input, precision or target."""
 
 import json
-from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from skipless.checkpoint.store import MODEL_FILE, load_with_about
-from skipless.data.classes import match_classes
+from skipless.data.classes import match_listing
 from skipless.data.images import Splits, split
 from skipless.data.preprocessing import Preprocessing
 from skipless.data.sources import find_data
 from skipless.deploy import bundle
 from skipless.deploy.export import to_onnx
 from skipless.errors import InputError, gist
-from skipless.files import check_writable
+from skipless.files import check_free, check_writable, locked
+from skipless.narrowing.calibration import MOST_IMAGES
 from skipless.reports import figures
 from skipless.reports.advice import hardware_misses
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report
 from skipless.training.console import console
 from skipless.training.delivery import DERIVED, TEACHER_FILE, data_facts, titles, write_files
-from skipless.training.run_folder import locked
+from skipless.training.identity import data_identity
+from skipless.training.run_folder import stored_identity
 from skipless.training.shipping import Shipping
 from skipless.zoo.heads import count_outputs
 
 
-def export_run(folder: Path, shipping: Shipping, out: Path | None, data: str | None, max_drop: float | None) -> Report:
+def export_run(
+    folder: Path, shipping: Shipping, out: Path | None, data: str | None, max_drop: float | None, max_sram: float | None
+) -> Report:
     """Write the run's own files again, or new ones in `out`. Returns the report, with the main file's facts on top."""
-    report, home = _stored_report(folder), out or folder
+    _stored_report(folder)
+    home = out or folder
     own = home.resolve() == folder.resolve()
-    names = (bundle.ONNX_FILE, *DERIVED, bundle.FOLDER, REPORT_FILE, PAGE_FILE)
-    if taken := [path for path in (home / name for name in names) if not own and path.exists()]:
-        raise InputError(f"{taken[0]} exists, and was not changed. Give --out a new folder.")
+    taken = () if own else (bundle.ONNX_FILE, *DERIVED, bundle.FOLDER, REPORT_FILE, PAGE_FILE)
+    check_free(home, taken)
     check_writable(home)
     if data is not None and not shipping.int8:
         raise InputError("--data is for calibrating and scoring INT8. Add --int8, or drop it.")
-    with locked(folder) if own else nullcontext(), console.status("Writing and verifying the files"):
+    if max_sram is not None and not (shipping.target and shipping.target.vela):
+        raise InputError("In export, --max-sram is what Vela compiles for. Add an Ethos-U --target, or drop it.")
+    with locked(home), console.status("Writing and verifying the files"):
+        check_free(home, taken)  # Another export may have finished there meanwhile.
+        report = _stored_report(folder)
         model, about = load_with_about(folder)
         if "preprocessing" not in about:
             raise InputError(f"{folder / MODEL_FILE} is not the run's own. Write it again with --resume.")
@@ -43,12 +51,17 @@ def export_run(folder: Path, shipping: Shipping, out: Path | None, data: str | N
         floats["result"] = file.content
         report = _current(report, floats) | {"classes": about["classes"]}
         report["result"] |= figures.file_facts(file)
-        report["limits"] |= {} if max_drop is None else {"max_drop": max_drop}
+        report["limits"] |= {
+            name: limit for name, limit in (("max_drop", max_drop), ("max_sram", max_sram)) if limit is not None
+        }
+        shipping = replace(
+            shipping, target=shipping.target and shipping.target.within(report["limits"].get("max_sram"))
+        )
         earlier: Report = {key: report.pop(key) for key in ("int8", "npu", "target") if key in report}
         splits = None
         if shipping.int8:
             shipping.rehearse(file.content)
-            splits, facts = _images(report, data, preprocessing, count_outputs(model, preprocessing.example()))
+            splits, facts = _images(folder, report, data, preprocessing, count_outputs(model, preprocessing.example()))
         files = shipping.ship(report, floats, splits)
         if splits is not None:
             report["int8"]["data"] = facts
@@ -83,7 +96,9 @@ def _current(report: Report, floats: dict[str, bytes]) -> Report:
     return report
 
 
-def _images(report: Report, data: str | None, preprocessing: Preprocessing, outputs: int) -> tuple[Splits, Report]:
+def _images(
+    folder: Path, report: Report, data: str | None, preprocessing: Preprocessing, outputs: int
+) -> tuple[Splits, Report]:
     """The run's own splits, or those of other data."""
     used: Report = report.get("data", {})
     if (name := data or used.get("name")) is None:
@@ -92,10 +107,20 @@ def _images(report: Report, data: str | None, preprocessing: Preprocessing, outp
         source = find_data(name)
     except InputError as error:
         raise error if data else InputError(f"{error} It was the run's; say where it is now with --data DIR.") from None
-    folders = source.train.classes or source.validation.classes
-    unlabelled = not folders or (data is None and report["result"]["accuracy"] is None)
-    classes = None if unlabelled else match_classes(folders, report["classes"], outputs, False)
-    splits = split(source, preprocessing, classes, 0.2, used.get("chosen_on", 0))
+    then, now = stored_identity(folder), data_identity(source)
+    same = all(then.get(key, now[key]) == now[key] for key in now)
+    if data is None and not same:
+        raise InputError(
+            f"The images in {name} have changed since the run, so some that it was fitted on might now score it. Put "
+            "them back, or name the images to use with --data DIR."
+        )
+    labelled = source.train if source.train.classes else source.validation
+    unlabelled = not labelled.classes or (same and report["result"]["accuracy"] is None)
+    classes = None if unlabelled else match_listing(labelled, report["classes"], outputs, False)
+    set_aside = used.get("set_aside", used.get("chosen_on")) if same else None
+    splits = split(
+        source, preprocessing, classes, 1, set_aside or 0, MOST_IMAGES if report["command"] == "convert" else None
+    )
     if not len(splits.fit):
         raise InputError(f"{source.name} leaves no images to calibrate on. Give a hundred or more.")
-    return splits, data_facts(source, splits)
+    return splits, data_facts(source, splits) | {"may_overlap": bool(used) and not same and splits.quote_is_training}

@@ -4,19 +4,18 @@ import itertools
 import json
 import shlex
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from skipless import ranks
 from skipless.errors import InputError, gist
-from skipless.files import RUNS, check_writable, fresh_folder, write_json
+from skipless.files import RUNS, check_writable, fresh_folder, locked, write_json
 from skipless.training.clock import Allowance
 from skipless.training.cluster import Cluster
 from skipless.training.console import say
+from skipless.training.hardware import say_device
 from skipless.training.identity import SINCE_FORMAT_3
 from skipless.training.options import RunOptions
 
@@ -92,6 +91,7 @@ def opened_run(options: RunOptions, identity: dict[str, Any]) -> Iterator[Run]:
             {"format_version": FORMAT_VERSION, "identity": identity, "allowance": asdict(allowance)},
         )
         run = Run(folder, allowance, options.cluster)
+        say_device()
         try:
             yield run
         except KeyboardInterrupt:
@@ -103,27 +103,31 @@ def opened_run(options: RunOptions, identity: dict[str, Any]) -> Iterator[Run]:
             raise
 
 
-def locked(folder: Path) -> AbstractContextManager[Any]:
-    try:
-        return FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another skipless is running in {folder}. Wait for it, or give another --out.") from None
+def stored_identity(folder: Path) -> dict[str, Any]:
+    """Nothing if the run was copied without its settings."""
+    return _stored_settings(folder)[1] if (folder / SETTINGS_FILE).exists() else {}
 
 
-def _earlier_allowance(folder: Path, identity: dict[str, Any]) -> Allowance:
+def _stored_settings(folder: Path) -> tuple[int, dict[str, Any], Allowance]:
     try:
         stored = json.loads((folder / SETTINGS_FILE).read_text(encoding="utf-8"))
-        version, earlier, allowance = stored["format_version"], stored["identity"], Allowance(**stored["allowance"])
+        return stored["format_version"], stored["identity"], Allowance(**stored["allowance"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{folder / SETTINGS_FILE} is damaged ({gist(error)}). Start again with a new --out."
         ) from error
+
+
+def _earlier_allowance(folder: Path, identity: dict[str, Any]) -> Allowance:
+    version, earlier, allowance = _stored_settings(folder)
     if version > FORMAT_VERSION:
         raise InputError(f"A newer skipless made {folder}. Upgrade to resume it.")
     if version == 1:
         earlier["--method"] = ["residual-distillation"] if earlier["command"] == "distill" else []
     if version < 3:
         earlier |= {name: identity.get(name) for name in SINCE_FORMAT_3}
+    if "resize" in identity.get("preprocessing", {}):  # It follows from the model, and format 3 did not hold it.
+        earlier.get("preprocessing", {}).setdefault("resize", identity["preprocessing"]["resize"])
     for name, value in identity.items():
         if earlier.get(name) != value:
             values = f" ({earlier.get(name)}, now {value})" if name.startswith("--") else ""

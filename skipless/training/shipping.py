@@ -1,10 +1,12 @@
 """From a float ONNX file to what a chip's tool chain takes: INT8, TFLite and Vela's output, each one checked."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from skipless.data.images import Images, Splits
 from skipless.deploy import bundle, quantise
@@ -29,8 +31,10 @@ class Shipping:
     camera: bool = False
 
     @classmethod
-    def of(cls, int8: bool, target: str | None, opset: int | None, camera: bool = False) -> Shipping:
-        chip = None if target is None else open_target(target)
+    def of(
+        cls, int8: bool, target: str | None, opset: int | None, camera: bool = False, max_sram: float | None = None
+    ) -> Shipping:
+        chip = None if target is None else open_target(target).within(max_sram)
         int8, ceiling = int8 or bool(chip and chip.vela), OPSETS[-1] if chip is None else chip.opset
         opset = min(DEFAULT_OPSET, ceiling) if opset is None else opset
         check_opset(opset)
@@ -43,44 +47,72 @@ class Shipping:
             )
         return cls(int8, chip, opset, camera)
 
+    @property
+    def symmetric(self) -> bool:
+        return self.target is not None and self.target.symmetric_int8
+
     def rehearse(self, content: bytes) -> None:
         """Raise now what would stop this kind of network at the end of a run."""
+        if not self.int8:
+            return
+        int8 = quantise.quantised_for_timing(content, self.symmetric)
         if self.target is not None and self.target.vela is not None:
             from skipless.deploy.tflite import to_tflite  # Needs the extra `npu`.
+            from skipless.deploy.tflite_check import check_tflite
 
-            compile_with_vela(to_tflite(quantise.quantised_for_timing(content)), self.target.vela, None)
+            check_tflite(tflite := to_tflite(int8), int8, list(Session(content).noise.values()))
+            compile_with_vela(tflite.content, self.target.vela, None)
 
-    def ship(self, report: Report, floats: dict[str, bytes], splits: Splits | None) -> dict[str, bytes]:
-        """The files for the result among `floats`, by name. Their figures go into `report`."""
-        files, normalisation = (
-            {bundle.ONNX_FILE: floats["result"]},
-            [report["preprocessing"][key] for key in ("mean", "std")],
-        )
+    def ship(
+        self, report: Report, floats: dict[str, bytes], splits: Splits | None, known: Sequence[Tensor] = ()
+    ) -> dict[str, bytes]:
+        """The files for the result among `floats`, by name. Their figures go into `report`.
+
+        `known` are the logits of the `floats` on the validation images, if the caller has them.
+        """
+        files, compiled = {bundle.ONNX_FILE: floats["result"]}, {}
         if self.int8:
             assert splits is not None
             inputs = calibration_inputs(splits.fit)
-            quantised = {name: quantise.best_quantised(content, inputs) for name, content in floats.items()}
+            quantised = {
+                name: quantise.best_quantised(content, inputs, self.symmetric) for name, content in floats.items()
+            }
             int8 = {name: each.content for name, each in quantised.items()}
-            report["int8"] = _int8_facts(floats, quantised, splits.quote) | {"calibrated_on": len(inputs)}
+            unscored = [*floats.values(), *int8.values()][len(known) :]
+            logits, labels = outputs_of([Session(each).logits for each in unscored], splits.quote)
+            logits = [*known, *logits]
+            report["int8"] = _int8_facts(quantised, logits, labels) | {"calibrated_on": len(inputs)}
             files[bundle.INT8_FILE] = int8["result"]
+            if self.target is not None and self.target.vela is not None:
+                compiled = self._compile(report, int8, inputs[:TFLITE_CHECKS], splits.quote, logits[0])
         if self.camera:
             files = {name: _checked_camera(content, report["preprocessing"]) for name, content in files.items()}
         if self.target is not None:
             fit = fit_of(files[bundle.ONNX_FILE], floats["result"], self.target)
             report["target"] = self.target.model_dump() | fit | {"checked": "result"}
-        if self.target is not None and self.target.vela is not None:
-            from skipless.deploy.npu import check_tflite, compile_all  # Needs the extra `npu`.
-            from skipless.deploy.tflite import to_tflite
+        return files | compiled
 
-            report["npu"], best = compile_all(int8, self.target)
-            tflite, compiled = to_tflite(int8["result"], best.split_pools), best.chosen
-            report["npu"]["tflite"] = check_tflite(tflite, int8["result"], inputs[:TFLITE_CHECKS])
-            if self.camera:
-                tflite = to_tflite(int8["result"], best.split_pools, (normalisation[0], normalisation[1]))
-                compiled = compile_with_vela(tflite, self.target.vela, compiled.budget_kib)
-                report["npu"]["result"]["best"] |= {"chosen": compiled.facts()}
-            files |= {bundle.TFLITE_FILE: tflite, bundle.VELA_FILE: compiled.content}
-        return files
+    def _compile(
+        self, report: Report, int8: dict[str, bytes], inputs: list[np.ndarray], images: Images, reference: Tensor
+    ) -> dict[str, bytes]:
+        """The TFLite files, before and after Vela. `reference` are the logits that `--max-drop` is measured from."""
+        from skipless.deploy.interpreter import LiteSession  # Needs the extra `npu`.
+        from skipless.deploy.npu import compile_all
+        from skipless.deploy.tflite import to_tflite
+        from skipless.deploy.tflite_check import check_tflite
+
+        assert self.target is not None and self.target.vela is not None
+        report["npu"], best = compile_all(int8, self.target)
+        tflite, compiled = to_tflite(int8["result"], best.split_pools), best.chosen
+        (logits,), labels = outputs_of([LiteSession(tflite.content).logits], images)
+        if self.camera:
+            normalisation = report["preprocessing"]["mean"], report["preprocessing"]["std"]
+            tflite = to_tflite(int8["result"], best.split_pools, normalisation)
+            compiled = compile_with_vela(tflite.content, self.target.vela, compiled.budget_kib)
+            report["npu"]["result"]["best"] |= {"chosen": compiled.facts()}
+        report["npu"]["tflite"] = check_tflite(tflite, int8["result"], inputs)
+        report["npu"]["tflite"]["comparison"] = comparison_facts(compare(reference, logits, labels))
+        return {bundle.TFLITE_FILE: tflite.content, bundle.VELA_FILE: compiled.content}
 
 
 def calibration_inputs(images: Images) -> list[np.ndarray]:
@@ -88,11 +120,12 @@ def calibration_inputs(images: Images) -> list[np.ndarray]:
     return list(itertools.islice(itertools.chain.from_iterable(batches), 512 if images.small else 128))
 
 
-def _int8_facts(floats: dict[str, bytes], quantised: dict[str, quantise.Quantised], images: Images) -> dict[str, Any]:
-    files = [*floats.values(), *(each.content for each in quantised.values())]
-    logits, labels = outputs_of([Session(content).logits for content in files], images)
-    before, after = (dict(zip(floats, half, strict=False)) for half in (logits, logits[len(floats) :]))
-    own = {name: compare(before[name], after[name], labels) for name in floats}
+def _int8_facts(
+    quantised: dict[str, quantise.Quantised], logits: list[Tensor], labels: Tensor | None
+) -> dict[str, Any]:
+    """`logits` are those of each float file, then those of each INT8 file."""
+    before, after = (dict(zip(quantised, half, strict=False)) for half in (logits, logits[len(quantised) :]))
+    own = {name: compare(before[name], after[name], labels) for name in quantised}
     latencies = latency_facts({name: each.content for name, each in quantised.items()})
     facts: dict[str, Any] = {
         name: {"accuracy": own[name].accuracy, "mends": each.mends, "errors": each.errors, **latencies[name]}

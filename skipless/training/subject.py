@@ -3,25 +3,37 @@
 from dataclasses import replace
 
 from skipless.checkpoint.store import packed
-from skipless.data.classes import ClassMap, match_classes
+from skipless.data.classes import ClassMap, match_listing
+from skipless.data.folders import is_empty
+from skipless.data.listing import Files, Listing
 from skipless.data.sources import Source
-from skipless.errors import InputError
+from skipless.errors import InputError, some
 from skipless.zoo.heads import keep_outputs, reset_head
 from skipless.zoo.models import Classifier, ModelOptions, open_model
 
 
 def labelled_classes(source: Source) -> list[str]:
-    folders = source.train.classes
-    if len(folders) < 2 or (source.validation and not source.validation.classes):
+    """The classes to train a last layer for."""
+    train = source.train
+    if len(train.classes) < 2 or (source.validation and not source.validation.classes):
         raise InputError(f"Training needs labels for two or more classes. Give {source.name} one folder a class.")
-    return folders
+    check_no_empty_class(train)
+    return train.classes
 
 
-def matched_classes(teacher: Classifier, folders: list[str], only_these: bool) -> ClassMap | None:
+def check_no_empty_class(train: Listing) -> None:
+    if isinstance(train, Files) and (empty := [name for name in train.imageless if is_empty(train.folder / name)]):
+        raise InputError(
+            f"The class folder {some(empty)} in {train.folder} is empty, and leaving it out would shift the later "
+            "labels. Put images in it, or remove it."
+        )
+
+
+def matched_classes(teacher: Classifier, listing: Listing, only_these: bool) -> ClassMap | None:
     """How the folders map to the teacher's outputs. With `only_these` it loses the others."""
-    if not folders:
+    if not listing.classes:
         return None
-    classes = match_classes(folders, teacher.classes, teacher.outputs, only_these)
+    classes = match_listing(listing, teacher.classes, teacher.outputs, only_these)
     if classes.kept is not None:
         keep_outputs(teacher.head, classes.kept)
     return classes

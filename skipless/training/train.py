@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from skipless.checkpoint.progress import read_progress, write_progress
-from skipless.conversion import chip_for
+from skipless.constraints import Constraints
 from skipless.data.classes import ClassMap
 from skipless.data.images import split
 from skipless.data.sources import find_data
-from skipless.deploy.export import DEFAULT_OPSET, to_onnx
+from skipless.deploy.export import to_onnx
 from skipless.deploy.runtime import Session
 from skipless.errors import InputError
 from skipless.methods.base import Method
@@ -50,8 +50,7 @@ def train(options: RunOptions) -> dict[str, Any]:
                 "teacher" if has_weights(options.model) and not looks_untrained(classifier.model) else "random"
             )
             method.try_on(classifier.model, example)
-        if options.shipping.target or options.shipping.opset != DEFAULT_OPSET:
-            options.shipping.rehearse(to_onnx(classifier.model, example, options.shipping.opset).content)
+        options.shipping.rehearse(to_onnx(classifier.model, example, options.shipping.opset).content)
         splits = split(source, classifier.preprocessing, ClassMap(folders, "by name"), 0, 0)
         if len(splits.fit) < 2 * options.cluster.processes:
             raise InputError(f"{source.name} leaves {len(splits.fit)} images to train on. Give a few hundred or more.")
@@ -84,7 +83,7 @@ def train(options: RunOptions) -> dict[str, Any]:
             report["training"]["keeps_skips"] = method is None or method.has_skips
             add_utilisation(report, {"result": classifier.model}, splits)
             report["training"]["curves"] = {"Training": course.curve} if course.curve else {}
-            shipped = options.shipping.ship(report, {"result": file.content}, splits)
+            shipped = options.shipping.ship(report, {"result": file.content}, splits, [logits])
             report["seconds"] = watch.lap("verifying")
             write_run(run.folder, classifier, shipped, report)
     return report
@@ -96,7 +95,7 @@ def _method(options: RunOptions) -> Method | None:
     if not options.methods:
         return None
     method = from_specs(options.specs, budget=options.budget or 1.0)
-    method.chip = chip_for(options.shipping.target, None)
+    method.chip = Constraints(options.shipping.target).chip
     if method.taught:
         raise InputError(
             f"--method {' with '.join(options.methods)} needs a teacher, and train has none. Use skipless distill "

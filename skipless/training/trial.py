@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from skipless.data.images import Images, Splits
 from skipless.deploy.export import to_onnx
 from skipless.deploy.quantise import best_quantised
 from skipless.deploy.runtime import Session
-from skipless.errors import InputError
+from skipless.errors import InputError, LimitMissed
 from skipless.files import write_bytes
 from skipless.graph.cost import graph_cost
 from skipless.graph.skips import skips_in
@@ -142,7 +143,11 @@ class Trial:
         network = placed(load(self.folder / self.model_file))
         example = feed.images.preprocessing.example().to(best_device())
         try:
-            with console.status(f"{self.title}: removing the skips"):
+            # The table shows what it loses.
+            with (
+                console.status(f"{self.title}: removing the skips"),
+                warnings.catch_warnings(action="ignore", category=LimitMissed),
+            ):
                 plain = convert(network, example, feed.calibration(), budget)
         except InputError as error:  # The other rows are still worth having.
             say(f"{self.title} cannot be made plain. {error}")
