@@ -9,15 +9,15 @@ import time
 from pathlib import Path
 
 import skipless
+from skipless.compress.calibration import MOST_IMAGES
 from skipless.data.images import split
 from skipless.data.sources import find_data
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
-from skipless.narrowing.calibration import MOST_IMAGES
-from skipless.scores import compare
-from skipless.training.feed import Feed
-from skipless.training.hardware import best_device, logits_of, placed
-from skipless.training.subject import matched_classes
+from skipless.tasks import compare
+from skipless.training.hardware import best_device, logits_of, to_device
+from skipless.training.loader import TrainLoader
+from skipless.zoo.matching import match_classifier
 from skipless.zoo.models import ModelOptions, open_teacher
 
 
@@ -31,16 +31,16 @@ def main() -> None:
     options = parser.parse_args()
     source = find_data(options.data)
     teacher = open_teacher(ModelOptions(options.model, options.weights), source)
-    classes = matched_classes(teacher, source.train.classes, options.only_these_classes)
+    classes = match_classifier(teacher, source.train.classes, options.only_these_classes)
     splits = split(source, teacher.preprocessing, classes, 0, 0, MOST_IMAGES)
-    model, example = placed(teacher.model), teacher.preprocessing.example().to(best_device())
-    answers, labels = logits_of(model, splits.quote)
+    model, example = to_device(teacher.model), teacher.preprocessing.example().to(best_device())
+    answers, labels = logits_of(model, splits.test)
     for budget in options.budgets:
         start = time.monotonic()
-        plain = skipless.convert(model, example, Feed(splits.fit, 1, mirror=True).calibration(), budget)
+        plain = skipless.convert(model, example, TrainLoader(splits.train, 1, mirror=True).calibration(), budget)
         seconds, peak = time.monotonic() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         macs = graph_cost(trace(plain, example)).macs / graph_cost(trace(model, example)).macs
-        score = compare(answers, logits_of(plain, splits.quote)[0], labels)
+        score = compare(answers, logits_of(plain, splits.test)[0], labels)
         low, high = score.interval
         print(
             f"| `{options.model}` | {macs:.2f}× | {score.teacher_accuracy:.2f} | {score.accuracy:.2f} | "

@@ -9,11 +9,11 @@ import skipless
 from skipless.deploy.export import to_onnx
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
-from skipless.graph.anatomy import dissect
 from skipless.graph.cost import graph_cost
-from skipless.graph.exact import NotExact, exact_network
 from skipless.graph.trace import trace
 from skipless.nn.modes import relative_error
+from skipless.rewrite.block_graph import extract_blocks
+from skipless.rewrite.exact import NotExact, exact_network
 from skipless.zoo.models import ModelOptions, open_model
 
 FAMILIES = {
@@ -67,16 +67,16 @@ def cells(name: str) -> list[str]:
     x, skips = images[:1], ""
     try:
         skips = str(len(skipless.find_skips(model, x)))
-        anatomy = dissect(model, x)
-        plain = exact_network(anatomy)
+        block_graph = extract_blocks(model, x)
+        plain = exact_network(block_graph)
     except NotExact as error:
         return [skips, "warm start", "", "", "", str(error).partition(": ")[2]]
     except skipless.InputError as error:
         return [skips, "refused", "", "", "", str(error).partition(". ")[0] + "."]
     content = to_onnx(plain, x).content
     error = relative_error(Session(content).logits(x), model(x))
-    cost = graph_cost(trace(plain, x)).macs / anatomy.cost.macs
-    forks, gates = len(read_structure(content).forks), f"{len(anatomy.gates)} gates" if anatomy.gates else ""
+    cost = graph_cost(trace(plain, x)).macs / block_graph.cost.macs
+    forks, gates = len(read_structure(content).forks), f"{len(block_graph.gates)} gates" if block_graph.gates else ""
     return [skips, "exact", f"{cost:.2f}×", f"{error:.0e}", str(forks), gates]
 
 

@@ -13,10 +13,10 @@ _HOMES = {
     "convert": "conversion",
     "export_onnx": "deploy.export",
     "find_skips": "graph.skips",
-    "load": "checkpoint.store",
-    "load_checkpoint": "lightning.surgery",
-    "report": "reports.survey",
-    "save": "checkpoint.store",
+    "load": "serialization.store",
+    "load_checkpoint": "lightning.swap",
+    "report": "reports.onnx_report",
+    "save": "serialization.store",
 }
 __all__ = list(_HOMES)
 

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skipless.constraints import Constraints
-from skipless.deploy.target import open_target
+from skipless.compress.allocation import feasible
+from skipless.compress.calibration import FEWEST_IMAGES, calibration_batches, most_images
+from skipless.compress.dynamic_ops import freeze_dynamic_ops
+from skipless.compress.ratios import UNTRAINED_EXPONENTS, cheapest
+from skipless.compress.warm_start import dynamic_ops_to_freeze, warm_start
 from skipless.errors import InputError, LimitMissed
-from skipless.graph.anatomy import Anatomy, dissect
-from skipless.narrowing.allocation import feasible
-from skipless.narrowing.calibration import FEWEST_IMAGES, calibration_batches, most_images
-from skipless.narrowing.ladder import UNTRAINED_RUNGS, cheapest
-from skipless.narrowing.stand_ins import with_stand_ins
-from skipless.narrowing.warm_start import stood_in_for, warm_start
-from skipless.nn.joints import gates_left
 from skipless.nn.modes import tensors_in
-from skipless.scores import can_tell, compare
+from skipless.nn.nonlinearities import gates_left
+from skipless.rewrite.block_graph import BlockGraph, extract_blocks
+from skipless.targets.limits import TargetLimits
+from skipless.targets.target import open_target
+from skipless.tasks import compare, enough_to_verify
 
 HELD_OUT = 0.1  # Of the inputs, to measure the loss of a network whose size is given.
 FAR = 0.3  # For outputs that are no logits: their error as a share of their deviation.
@@ -53,29 +53,31 @@ def convert(
             raise InputError(f"{name}={value} is not a size. Give a number above 0.")
     if not 0 <= max_drop <= math.inf:
         raise InputError(f"max_drop={max_drop} is out of range. Give a number of 0 or more.")
-    constraints = Constraints(None if target is None else open_target(target), max_sram)
-    anatomy = dissect(model, example)
-    plain, missed = _plain(anatomy, data, budget, max_drop, constraints, drop_gates)
-    if anatomy.gates and not (drop_gates or keep_gates):
-        missed.append(f"The result is {gates_left(anatomy.gates)}. Pass drop_gates=True and data=, or keep_gates=True.")
+    constraints = TargetLimits(None if target is None else open_target(target), max_sram)
+    block_graph = extract_blocks(model, example)
+    plain, missed = _plain(block_graph, data, budget, max_drop, constraints, drop_gates)
+    if block_graph.gates and not (drop_gates or keep_gates):
+        missed.append(
+            f"The result is {gates_left(block_graph.gates)}. Pass drop_gates=True and data=, or keep_gates=True."
+        )
     for message in missed:
         warnings.warn(message, LimitMissed, stacklevel=3)
     return plain.to(example.dtype)
 
 
 def _plain(
-    anatomy: Anatomy,
+    block_graph: BlockGraph,
     data: Iterable[Any] | None,
     budget: float | None,
     max_drop: float,
-    constraints: Constraints,
+    constraints: TargetLimits,
     drop_gates: bool,
 ) -> tuple[nn.Module, list[str]]:
     """The network, and a sentence for each limit that it misses."""
-    top, exact = constraints.top(anatomy, budget, drop_gates)
+    top, exact = constraints.top(block_graph, budget, drop_gates)
     if exact is not None and (top.fits(budget) if budget else data is None):
         return exact, []
-    if not anatomy.nodes and budget is not None and budget < top.ratio and not (drop_gates and anatomy.gates):
+    if not block_graph.nodes and budget is not None and budget < top.ratio and not (drop_gates and block_graph.gates):
         raise InputError(
             f"The model folds into a plain network of {top.ratio:.2f} times its cost, which has no blocks to narrow. "
             "Give at least that budget, or none."
@@ -84,31 +86,33 @@ def _plain(
         cause = top.obstacle or f"The exact conversion costs {top.ratio:.2f} times the model, more than {budget:g}."
         raise InputError(f"{cause} A narrowed network needs data=, a few hundred images.")
     exact = None if budget else exact  # It is over the budget, and can be many times the teacher's size.
-    chip, widest = constraints.chip, budget or top.last_resort
+    chip, widest = constraints.constraints, budget or top.last_resort
     if exact is None:
-        chip = constraints.chip_for(with_stand_ins(anatomy, [], stood_in_for(drop_gates)), widest)
-    searches = budget is None and _are_logits(anatomy.model(anatomy.example()))
-    batches = calibration_batches(anatomy, _inputs(data), sets=2 if searches else 1 / (1 - HELD_OUT))
+        chip = constraints.constraints_for(
+            freeze_dynamic_ops(block_graph, [], dynamic_ops_to_freeze(drop_gates)), widest
+        )
+    searches = budget is None and _are_logits(block_graph.model(block_graph.example()))
+    batches = calibration_batches(block_graph, _inputs(data), sets=2 if searches else 1 / (1 - HELD_OUT))
     fit, held = batches[::2], batches[1::2]
-    if searches := searches and can_tell(sum(map(len, held)), max_drop):
-        source, students = with_stand_ins(anatomy, fit, stood_in_for(drop_gates)), {}
+    if searches := searches and enough_to_verify(sum(map(len, held)), max_drop):
+        source, students = freeze_dynamic_ops(block_graph, fit, dynamic_ops_to_freeze(drop_gates)), {}
 
         def passes(size: float) -> bool:
             students[size] = warm_start(source, size, chip, fit)[1]
-            (wanted,), (got,) = _outputs(anatomy, students[size], held)
-            return compare(wanted, got, None).cautious_drop <= max_drop
+            (wanted,), (got,) = _outputs(block_graph, students[size], held)
+            return compare(wanted, got, None).drop_upper_bound <= max_drop
 
-        if chosen := cheapest(feasible(source, top.rungs(UNTRAINED_RUNGS), chip), passes):
-            return students[chosen], _sram_missed(students[chosen], anatomy, constraints)
+        if chosen := cheapest(feasible(source, top.candidate_ratios(UNTRAINED_EXPONENTS), chip), passes):
+            return students[chosen], _sram_missed(students[chosen], block_graph, constraints)
     if exact is not None:
         reason = (
             f"was shown to be within max_drop={max_drop:g}" if searches else "can be judged on these inputs and outputs"
         )
         bigger = f"No smaller network {reason}, so this is the exact conversion, at {top.ratio:.2f} times the cost."
         return exact, [f"{bigger} Give budget=1 for one of the model's size."] if top.ratio > 1 else []
-    fit, held = _with_held_out(batches, most_images(anatomy))
-    student = warm_start(with_stand_ins(anatomy, fit, stood_in_for(drop_gates)), widest, chip, fit)[1]
-    return student, _drop_missed(student, anatomy, held, max_drop) + _sram_missed(student, anatomy, constraints)
+    fit, held = _with_held_out(batches, most_images(block_graph))
+    student = warm_start(freeze_dynamic_ops(block_graph, fit, dynamic_ops_to_freeze(drop_gates)), widest, chip, fit)[1]
+    return student, _drop_missed(student, block_graph, held, max_drop) + _sram_missed(student, block_graph, constraints)
 
 
 def _with_held_out(batches: list[Tensor], most: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -121,8 +125,8 @@ def _with_held_out(batches: list[Tensor], most: int) -> tuple[list[Tensor], list
     return list(fit.split(size)), list(inputs[held].split(size)) if count else batches
 
 
-def _drop_missed(student: nn.Module, anatomy: Anatomy, held: list[Tensor], max_drop: float) -> list[str]:
-    wanted, got = _outputs(anatomy, student, held)
+def _drop_missed(student: nn.Module, block_graph: BlockGraph, held: list[Tensor], max_drop: float) -> list[str]:
+    wanted, got = _outputs(block_graph, student, held)
     way_out = f"on {len(wanted[0])} held-out inputs. Give a larger budget, or train it with a skipless callback."
     if _are_logits(wanted):
         drop = compare(wanted[0], got[0], None).drop
@@ -133,8 +137,8 @@ def _drop_missed(student: nn.Module, anatomy: Anatomy, held: list[Tensor], max_d
     return [] if error <= FAR else [f"The result's outputs are off by {error:.0%} of their deviation {way_out}"]
 
 
-def _sram_missed(student: nn.Module, anatomy: Anatomy, constraints: Constraints) -> list[str]:
-    excess = constraints.excess(student, anatomy)
+def _sram_missed(student: nn.Module, block_graph: BlockGraph, constraints: TargetLimits) -> list[str]:
+    excess = constraints.excess(student, block_graph)
     return [f"For the result {excess}. Give a smaller budget."] if excess else []
 
 
@@ -143,16 +147,16 @@ def _are_logits(outputs: Any) -> bool:
     return not others and first.ndim == 2 and first.shape[1] > 1
 
 
-def _outputs(anatomy: Anatomy, student: nn.Module, batches: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def _outputs(block_graph: BlockGraph, student: nn.Module, batches: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Each output of the teacher, and each of the student."""
 
     def run(network: nn.Module, x: Tensor) -> list[Tensor]:
-        x = x.to(anatomy.dtype, memory_format=torch.contiguous_format, copy=True)  # The model may `view` its maps.
+        x = x.to(block_graph.dtype, memory_format=torch.contiguous_format, copy=True)  # The model may `view` its maps.
         return [y for y in tensors_in(network(x)) if y.ndim] or [torch.stack(tensors_in(network(x)))]
 
     wanted, got = (
         [torch.cat(each) for each in zip(*(run(network, x) for x in batches), strict=True)]
-        for network in (anatomy.model, student)
+        for network in (block_graph.model, student)
     )
     return wanted, got
 

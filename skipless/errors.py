@@ -13,7 +13,7 @@ class LimitMissed(UserWarning):
     """There is a result, but it misses a limit: what exit status 3 is on the command line."""
 
 
-def gist(error: BaseException | str) -> str:
+def first_line(error: BaseException | str) -> str:
     """The first line of another library's error, shortened between words to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return textwrap.shorten(lines[0], 300, placeholder=" …").rstrip(". ") if lines else type(error).__name__
@@ -24,6 +24,6 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return "".join(f"Did you mean {near}? " for near in difflib.get_close_matches(name, list(known), 1))
 
 
-def some(names: Iterable[object], most: int = 4) -> str:
+def name_list(names: Iterable[object], most: int = 4) -> str:
     listed = [str(name) for name in names]
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

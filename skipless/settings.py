@@ -7,7 +7,7 @@ from typing import Any, get_args, get_type_hints
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from skipless.errors import InputError, did_you_mean, gist, some
+from skipless.errors import InputError, did_you_mean, first_line, name_list
 
 LARGEST_FILE = 256 * 1024
 DEEPEST, MOST_VALUES = 20, 100_000
@@ -36,7 +36,7 @@ class SettingsFile:
         except InputError:
             raise
         except (yaml.YAMLError, RecursionError, ValueError) as error:
-            raise InputError(f"{path} cannot be read as YAML: {gist(error)}. Save it as UTF-8 text.") from None
+            raise InputError(f"{path} cannot be read as YAML: {first_line(error)}. Save it as UTF-8 text.") from None
         self._check_keys(self.root, set())
         if not isinstance(self.values, dict):
             raise self.mistake((), f"A {kind} is a mapping of fields. Write one field a line, as name: value")
@@ -101,7 +101,7 @@ class SettingsFile:
         if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             known = _fields(kind, outer)
             near = did_you_mean(field.lower(), known)
-            return self.mistake(place, f"There is no field {field} here. {near}The fields are {some(known, 30)}")
+            return self.mistake(place, f"There is no field {field} here. {near}The fields are {name_list(known, 30)}")
         if error["type"] == "missing":
             return self.mistake(place, f"{field} is missing. Add it")
         if error["type"] == "value_error":

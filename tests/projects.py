@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import skipless
 from skipless.methods.combining import METHODS
-from skipless.scores import accuracy
+from skipless.tasks import accuracy
 
 # Each case's callbacks. Those that end in "random" start from an untrained network.
 CASES = {

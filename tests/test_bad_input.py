@@ -7,7 +7,7 @@ import pytest
 import torch
 from conftest import NETWORKS
 
-from skipless.cli.arguments import allowance, join_values
+from skipless.cli.arguments import duration, join_values
 
 
 def assert_refused(result, *phrases):
@@ -115,7 +115,7 @@ def test_a_used_folder_is_left_alone(cli, teacher, resume):
 
 
 def test_durations_and_lists():
-    assert [allowance(text, None).amount for text in ("20s", "1.5M", "1h 30m", "2min5s")] == [20, 90, 5400, 125]
+    assert [duration(text, None).amount for text in ("20s", "1.5M", "1h 30m", "2min5s")] == [20, 90, 5400, 125]
     assert join_values(["--mean", "0.5", "0.4", ".3", "--seed", "1"]) == ["--mean", "0.5,0.4,.3", "--seed", "1"]
 
 

@@ -19,7 +19,7 @@ from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.methods.combining import METHODS
 from skipless.nn.modes import relative_error
-from skipless.scores import accuracy
+from skipless.tasks import accuracy
 
 
 @pytest.fixture

@@ -18,10 +18,10 @@ from networks import randomised
 from PIL import Image
 
 import skipless
-from skipless.checkpoint.progress import read_progress
 from skipless.deploy.runtime import Session
 from skipless.nn.modes import relative_error
-from skipless.scores import accuracy
+from skipless.tasks import accuracy
+from skipless.training.checkpoint import read_progress
 
 QUICK = ["--budget", 1, "--epochs", 1]
 

@@ -10,10 +10,10 @@ from conftest import NETWORKS, linked
 from test_bad_input import assert_refused
 
 import skipless
-from skipless.checkpoint.progress import read_progress
-from skipless.scores import accuracy
-from skipless.training import fit
-from skipless.training.recipe import RecipeFile
+from skipless.benchmark.recipe import RecipeFile
+from skipless.tasks import accuracy
+from skipless.training import loop
+from skipless.training.checkpoint import read_progress
 from skipless.zoo.names import build
 
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -70,13 +70,13 @@ def test_resuming_runs_only_what_is_missing(cli, monkeypatch):
     longer = recipe(HEAD + "rows: [{methods: cut}, {methods: phase-out}]")
     assert "already in use" in cli("compare", longer, "--out", "run").err
 
-    def stop_at_step_ten(clock, *spent, tick=fit.Clock.tick):
+    def stop_at_step_ten(clock, *spent, tick=loop.Clock.tick):
         tick(clock, *spent)
         if clock.spent.steps == 10:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(fit.Clock, "tick", stop_at_step_ten)
+        patch.setattr(loop.Clock, "tick", stop_at_step_ten)
         assert cli("compare", longer, "--out", "run", "--resume").status == 130
     (stopped,) = [state for state in map(read_progress, Path("run/checkpoints").iterdir()) if "live" in state]
     rows = cli("compare", longer, "--out", "run", "--resume", "--json").json["rows"]

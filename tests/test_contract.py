@@ -81,7 +81,7 @@ def test_resuming_in_an_epoch_restarts_no_schedule(case, trained, digits, tmp_pa
         (network, callbacks), noted = start(case, trained), []
 
         def note(*_):
-            parts = callbacks[0]._surgery.method.parts
+            parts = callbacks[0]._swap.method.parts
             floors = [value.tolist() for name, value in module.named_buffers() if name.endswith("floor")]
             noted.append(([part.progress for part in parts], floors))
 
@@ -221,7 +221,7 @@ def test_the_teacher_stays_out_and_every_added_parameter_moves(case, trained, di
         first["teacher"] = tutor and copy.deepcopy(tutor[0].whole.state_dict())
 
     tutor = []
-    find = At({0: lambda *_: tutor.extend(filter(None, [callbacks[0]._surgery.method._tutor]))})
+    find = At({0: lambda *_: tutor.extend(filter(None, [callbacks[0]._swap.method._teacher_runner]))})
     fitter = trainer([*callbacks, find, At({0: note})])
     fitter.fit(module, loader(digits[0]))
     assert {p for group in fitter.optimizers[0].param_groups for p in group["params"]} == set(module.parameters())

@@ -87,9 +87,9 @@ def test_classes_that_differ_only_in_case_stay_apart():
 
 def test_splits_share_no_image(digit_folders):
     splits = split(find_data(str(digit_folders / "train")), TINY, None, 0.1, 1000)
-    members = torch.cat([part.members for part in (splits.fit, splits.choose, splits.quote)])
-    assert splits.quote_is_training and sorted(members.tolist()) == list(range(1437))
-    assert (len(splits.quote), len(splits.choose)) == (287, 115)
+    members = torch.cat([part.members for part in (splits.train, splits.val, splits.test)])
+    assert splits.test_is_training and sorted(members.tolist()) == list(range(1437))
+    assert (len(splits.test), len(splits.val)) == (287, 115)
 
 
 def test_a_set_larger_than_the_cache_gives_the_same_batches(digit_folders):

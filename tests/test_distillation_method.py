@@ -7,8 +7,8 @@ from torch.nn import functional as F
 
 from skipless.methods.residual_distillation import ResidualDistillation
 from skipless.nn.dirac import DiracConv2d
-from skipless.training import regimes
-from skipless.training.optimiser import StandardisedMuon
+from skipless.training import optimizers
+from skipless.training.muon import StandardisedMuon
 
 
 def extra_loss(method, student, x, labels=None):
@@ -39,14 +39,17 @@ def test_published_start_and_optimiser(trained, digits):
     assert len(convs) == 6 and not torch.equal(student.fc.weight, trained.fc.weight)
     identity = convs[0].kernel() - 0.1 * convs[0].weight
     torch.testing.assert_close(identity[:, :, 1, 1], torch.eye(8))
-    regime = regimes.published(small=True, batch=128)
+    optimizer_config = optimizers.published(small=True, batch=128)
     assert [
-        (len(group["params"]) == 12, group["weight_decay"]) for group in regime.optimiser(student).param_groups
+        (len(group["params"]) == 12, group["weight_decay"])
+        for group in optimizer_config.optimiser(student).param_groups
     ] == [
         (False, 5e-4),
         (True, 0),
     ]
-    assert [regime.lr * regime.share(done) for done in (0, 0.5, 0.8)] == pytest.approx([0.1, 0.01, 0.001])
+    assert [optimizer_config.lr * optimizer_config.share(done) for done in (0, 0.5, 0.8)] == pytest.approx(
+        [0.1, 0.01, 0.001]
+    )
 
 
 def test_gradients_flow_back_through_the_teachers_tail(trained, digits):
@@ -70,7 +73,7 @@ def test_training_improves_the_warm_start_and_spares_the_teacher(trained, digits
     optimiser = StandardisedMuon(student, [x], 0, whitened)
     for step in range(100):
         for group in optimiser.param_groups:
-            group["lr"] = 4e-3 * regimes.Regime("muon").share(step / 100)
+            group["lr"] = 4e-3 * optimizers.OptimizerConfig("muon").share(step / 100)
         optimiser.zero_grad()
         extra_loss(method, student, x[torch.randint(len(x), (64,))]).backward()
         optimiser.step()

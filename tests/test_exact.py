@@ -12,15 +12,15 @@ from timm.layers import BlurPool2d, Conv2dSame, DropPath
 from torch import nn
 
 import skipless
-from skipless.graph.anatomy import dissect
 from skipless.graph.cost import graph_cost
 from skipless.graph.skips import forks
 from skipless.graph.trace import trace
 from skipless.methods.combining import named
-from skipless.methods.dressing import dress, recentre
+from skipless.methods.reparameterize import calibrate_batch_norm, reparameterize
 from skipless.nn.folding import folded_copy
-from skipless.nn.joints import Gate
 from skipless.nn.modes import relative_error
+from skipless.nn.nonlinearities import Gate
+from skipless.rewrite.block_graph import extract_blocks
 from skipless.zoo.cifar import CifarResNet
 
 
@@ -159,7 +159,7 @@ def test_blocks_of_every_kind_convert_exactly(data, inputs, outputs, stride, dep
 def test_a_pooled_shortcut_on_an_odd_map_is_still_a_shortcut():
     model = randomised(timm.create_model("resnet10t"))
     assert_converts(model, (3, 44, 44))
-    assert dissect(model, torch.zeros(1, 3, 44, 44)).block("layer2.0").shortcut.pooled
+    assert extract_blocks(model, torch.zeros(1, 3, 44, 44)).block("layer2.0").shortcut.pooled
 
 
 def test_an_unknown_function_after_the_add_stays_outside_the_block():
@@ -184,8 +184,8 @@ def test_every_training_form_starts_and_folds_without_a_change(case, name):
     model, shape = case
     x = torch.randn(4, *shape)
     plain = skipless.convert(model, x)
-    dress(plain, named(name, {}).unit, warm=True)
-    recentre(plain.eval(), [x])
+    reparameterize(plain, named(name, {}).unit, warm=True)
+    calibrate_batch_norm(plain.eval(), [x])
     assert any(isinstance(module, nn.BatchNorm2d) for module in plain.modules())
     assert relative_error(plain(x), model(x)) < 1e-4
     assert relative_error(folded_copy(plain)(x), model(x)) < 1e-4

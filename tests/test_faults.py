@@ -23,14 +23,14 @@ from PIL import Image, ImageOps
 from test_bad_input import assert_refused
 
 import skipless
-from skipless.checkpoint.progress import read_progress
 from skipless.cli.app import main
 from skipless.data.images import Images
 from skipless.data.preprocessing import IMAGENET, Preprocessing
 from skipless.data.sources import find_data
 from skipless.deploy.runtime import Session
 from skipless.methods import base
-from skipless.training import fit
+from skipless.training import loop
+from skipless.training.checkpoint import read_progress
 
 resource = pytest.importorskip("resource")
 
@@ -58,15 +58,15 @@ def at_step(monkeypatch):
     """Has something happen once, after a step of a run that saves after each."""
 
     def arrange(step, happen):
-        tick, pending = fit.Clock.tick, [happen]
+        tick, pending = loop.Clock.tick, [happen]
 
         def ticking(clock, *spent):
             tick(clock, *spent)
             if clock.spent.steps == step and pending:
                 pending.pop()()
 
-        monkeypatch.setattr(fit.Clock, "tick", ticking)
-        monkeypatch.setattr(fit, "CHECKPOINT_SECONDS", 0)
+        monkeypatch.setattr(loop.Clock, "tick", ticking)
+        monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
 
     return arrange
 
@@ -119,9 +119,9 @@ def test_memory_is_not_blamed_on_the_model(cli):
 @pytest.fixture
 def poisoned(at_step, monkeypatch):
     """From the fourth step on the inputs are NaN."""
-    step, poison = fit.Steps.training_step, []
+    step, poison = loop.Steps.training_step, []
     at_step(3, lambda: poison.append(torch.nan))
-    monkeypatch.setattr(fit.Steps, "training_step", lambda own, pair, _: step(own, (pair[0] + sum(poison), pair[1])))
+    monkeypatch.setattr(loop.Steps, "training_step", lambda own, pair, _: step(own, (pair[0] + sum(poison), pair[1])))
     return poison
 
 
@@ -242,7 +242,7 @@ def assert_whole(folder):
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="forks")
 def test_a_run_that_is_killed_at_any_moment_finishes(cli, teacher, monkeypatch):
     """Twenty moments by the clock, and twenty among the changes to its files, which the clock would seldom hit."""
-    monkeypatch.setattr(fit, "CHECKPOINT_SECONDS", 0.3)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0.3)
     words = ["distill", *teacher, "--data", "digits", "--budget", 1, "--epochs", 2, "--max-drop", 5, "--out", "killed"]
     assert cli(*words[:-1], "first").status == 0  # So that the forks have nothing to import.
     began, (status, changes) = time.perf_counter(), forked(words)

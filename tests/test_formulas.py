@@ -16,7 +16,7 @@ from skipless.methods.kd import KD
 from skipless.methods.lit import LIT
 from skipless.methods.phase_out import PhaseOut
 from skipless.methods.tailor import Tailor
-from skipless.methods.teaching import Seen
+from skipless.methods.teacher_runner import ForwardPair
 from skipless.nn.branches import Branches
 from skipless.nn.convs import identity_kernel
 from skipless.nn.dirac import DiracConv2d
@@ -31,7 +31,7 @@ def affine(scale, shift):
 
 
 def logits_seen(output, answer):
-    return Seen(IMAGES, {}, torch.tensor([output]), {}, torch.tensor([answer]), None, True)
+    return ForwardPair(IMAGES, {}, torch.tensor([output]), {}, torch.tensor([answer]), None, True)
 
 
 def alphas(method):
@@ -133,7 +133,7 @@ def test_tailor_drops_a_skip_every_three_epochs_or_sooner(epochs, progress, gone
 
 def test_tailors_loss():
     method = Tailor()
-    assert (method.task_share(), method.lesson(logits_seen([1.0, 2.0], [0.0, 5.0]))["logits"].item()) == pytest.approx(
+    assert (method.task_weight(), method.lesson(logits_seen([1.0, 2.0], [0.0, 5.0]))["logits"].item()) == pytest.approx(
         (0.65, 0.35 * 5)
     )
 
@@ -144,7 +144,7 @@ def test_kds_loss():
     assert method.lesson(logits_seen([0.0, 0.0], [4 * math.log(3), 0.0]))["kd"].item() == pytest.approx(
         expected, rel=1e-5
     )
-    assert method.task_share() == pytest.approx(0.1)
+    assert method.task_weight() == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(("progress", "stages"), [(0, 0.25), (0.6, 0)])

@@ -9,13 +9,13 @@ from test_shipping import ETHOS
 from torch import nn
 
 import skipless
-from skipless.constraints import Constraints
-from skipless.deploy.target import open_target
-from skipless.graph.anatomy import dissect
+from skipless.compress.allocation import even_plan
+from skipless.compress.plan import random_student
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
-from skipless.narrowing.allocation import even_plan
-from skipless.narrowing.plan import random_student
+from skipless.rewrite.block_graph import extract_blocks
+from skipless.targets.limits import TargetLimits
+from skipless.targets.target import open_target
 
 EXAMPLE = torch.zeros(1, 3, 64, 64)
 
@@ -36,14 +36,17 @@ def test_only_the_compilers_figure_decides():
 
 def test_blocks_are_narrowed_until_the_compiler_fits_them():
     layers = [conv_bn(3, 8), nn.ReLU(), networks.basic(8, 64), networks.basic(64, 64), networks.basic(64, 8)]
-    anatomy, target = dissect(networks.randomised(nn.Sequential(*layers)), EXAMPLE[..., :16, :16]), open_target(ETHOS)
+    block_graph, target = (
+        extract_blocks(networks.randomised(nn.Sequential(*layers)), EXAMPLE[..., :16, :16]),
+        open_target(ETHOS),
+    )
 
     def compiled_kib(constraints):
-        student = random_student(anatomy, even_plan(anatomy, 1, constraints.chip_for(anatomy, 1)))
-        return constraints._compiled(student, anatomy)
+        student = random_student(block_graph, even_plan(block_graph, 1, constraints.constraints_for(block_graph, 1)))
+        return constraints._compiled(student, block_graph)
 
-    limit = 0.8 * compiled_kib(Constraints(target))
-    assert limit / 2 < compiled_kib(Constraints(target, limit)) <= limit
+    limit = 0.8 * compiled_kib(TargetLimits(target))
+    assert limit / 2 < compiled_kib(TargetLimits(target, limit)) <= limit
 
 
 def test_an_impossible_limit_is_refused_with_the_compilers_figure(cli, teacher):

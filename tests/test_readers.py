@@ -20,13 +20,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import skipless
+from skipless.benchmark.recipe import RecipeFile
 from skipless.cli.arguments import model_options
 from skipless.data.images import Images
 from skipless.data.preprocessing import IMAGENET, Preprocessing
 from skipless.data.sources import find_data
-from skipless.deploy.target import BUILT_IN, open_target
+from skipless.targets.target import BUILT_IN, open_target
 from skipless.training.clock import seconds_in
-from skipless.training.recipe import RecipeFile
 from skipless.zoo.design import Design
 from skipless.zoo.families import FAMILIES
 from skipless.zoo.names import build
@@ -163,7 +163,7 @@ def test_any_damage_to_a_picture(tmp_path, kind, damage):
 CAPPED = """
 import resource, sys, time
 from pathlib import Path
-import skipless.training.compare
+import skipless.benchmark.compare
 from skipless.cli.app import main
 
 pages = int(Path("/proc/self/statm").read_text().split()[0])

@@ -17,18 +17,18 @@ from torch import nn
 from torch.nn import functional as F
 
 import skipless
-from skipless.checkpoint.progress import read_progress
+from skipless.compress.resizer import Change, ChannelResizer
 from skipless.deploy.structure import read_structure
 from skipless.graph.channels import Channels
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.graph.utilisation import utilisation
-from skipless.methods.channel_scores import l1, scanned
 from skipless.methods.combining import from_specs
-from skipless.methods.rewiring import Change, Rewiring
+from skipless.methods.importance import l1, scanned
 from skipless.nn.attention import CrossAttention
 from skipless.nn.modes import evaluating, relative_error
-from skipless.scores import accuracy
+from skipless.tasks import accuracy
+from skipless.training.checkpoint import read_progress
 from skipless.training.clock import Clock
 from skipless.zoo.cifar import CifarResNet
 
@@ -69,14 +69,14 @@ def chain(*widths):
 def test_rescaling_and_new_channels_change_no_output(block, attention, data):
     model = networks.randomised(networks.Small(block=block) if block else chain(5, 7, 6)).double()
     before, channels = model(X.double()), Channels(model, X.double())
-    wiring = Rewiring(model, channels.layers)
-    survivors = wiring.widths()
+    resizer = ChannelResizer(model, channels.layers)
+    survivors = resizer.widths()
     widths = [width + data.draw(st.integers(0, 5)) for width in survivors]
     for layer in filter(lambda layer: layer.scalable, channels.layers):
-        wiring.scale(layer, 1 + 9 * torch.rand(layer.width))
-    wiring.resize([Change(torch.randperm(old), new) for old, new in zip(survivors, widths, strict=True)])
+        resizer.scale(layer, 1 + 9 * torch.rand(layer.width))
+    resizer.resize([Change(torch.randperm(old), new) for old, new in zip(survivors, widths, strict=True)])
     assert channels.layers and graph_cost(trace(model, X.double())) == channels.cost(widths)
-    wiring.attend(survivors if attention else widths)
+    resizer.attend(survivors if attention else widths)
     assert relative_error(model(X.double()), before) < 1e-9
 
 
@@ -148,7 +148,7 @@ def test_the_cross_connections(digits, cross, tmp_path):
     method, student = run(chain(12, 12, 12), digits, {"neural-rejuvenation": {"cross": cross}})
     (inputs, outputs, _), weight = (
         method.states()["neural-rejuvenation"]["survivors"],
-        method.parts[0].wiring.weight("1.0.0.plain1"),
+        method.parts[0].resizer.weight("1.0.0.plain1"),
     )
     assert weight[:outputs, inputs:].any() == weight[outputs:, :inputs].any() == (cross != "apart")
     assert weight[outputs:, inputs:].all() and student[-1].weight.all()
@@ -201,9 +201,9 @@ def test_the_scan_prunes_where_the_output_suffers_least(wide, digits):
 def test_the_scan_takes_a_constant_channel_for_free_and_never_finds_the_rest_of_a_layer_cheaper(wide, digits):
     network, x = copy.deepcopy(wide), digits[0][0][:32]
     network.layer1[0].bn1.weight.data[:4], network.layer1[0].bn1.bias.data[:4] = 0, 3
-    wiring = Rewiring(network, Channels(network, x[:1]).layers)
-    scores = [l1(wiring, layer) for layer in wiring.layers]
-    harms = scanned(wiring, scores, x)
+    resizer = ChannelResizer(network, Channels(network, x[:1]).layers)
+    scores = [l1(resizer, layer) for layer in resizer.layers]
+    harms = scanned(resizer, scores, x)
     assert harms[0][:4].max() < 1e-7 < harms[0][4:].min()
     assert all((harm[score.argsort()].diff() > 0).all() for harm, score in zip(harms, scores, strict=True))
 

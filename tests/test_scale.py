@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from skipless.methods.combining import METHODS, named
 from skipless.nn.gradients import safe_gradients
 from skipless.nn.modes import relative_error
-from skipless.training.optimiser import StandardisedMuon
+from skipless.training.muon import StandardisedMuon
 
 WATCHED = Path(__file__).with_name("watched_command.py")
 

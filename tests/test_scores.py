@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from skipless.scores import can_tell, compare
+from skipless.tasks import compare, enough_to_verify
 
 
 def answers(*runs):
@@ -28,4 +28,4 @@ def test_outputs_that_are_not_numbers_count_as_wrong():
 
 
 def test_few_images_cannot_show_a_small_loss():
-    assert not can_tell(100, 1.0) and can_tell(200, 1.0) and can_tell(100, 3.0)
+    assert not enough_to_verify(100, 1.0) and enough_to_verify(200, 1.0) and enough_to_verify(100, 3.0)

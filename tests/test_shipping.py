@@ -20,7 +20,7 @@ from torch import nn
 
 import skipless
 from skipless.cli.app import main
-from skipless.deploy import mending
+from skipless.deploy import equalize
 from skipless.deploy.camera import with_camera_input
 from skipless.deploy.export import to_onnx
 from skipless.deploy.graphs import Graph
@@ -28,11 +28,11 @@ from skipless.deploy.interpreter import LiteSession
 from skipless.deploy.quantise import best_quantised, quantised, quantised_for_timing
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
-from skipless.deploy.target import open_target
 from skipless.deploy.tflite import to_tflite
-from skipless.deploy.vela import compile_with_vela
 from skipless.files import locked
-from skipless.scores import accuracy
+from skipless.targets.target import open_target
+from skipless.targets.vela import compile_with_vela
+from skipless.tasks import accuracy
 
 ETHOS = "ethos-u55-128"
 
@@ -116,7 +116,7 @@ def test_equalising_changes_no_output(first, second, pool):
     middle = [nn.ReLU(), nn.MaxPool2d(2)] if pool else []
     model = nn.Sequential(conv_bn(4, 4, 3, 1, first), *middle, conv_bn(4, 8, 3, 1, second), networks.basic(8, 8))
     content, inputs = exported(model, 4, 6, 6), noise(4, 4, 6, 6)
-    equalised = mending.mended(content, inputs, 10**7)  # No rounding to speak of.
+    equalised = equalize.equalize_and_correct_bias(content, inputs, 10**7)  # No rounding to speak of.
     kernels = [graph.value(graph.nodes[0].input[1]) for graph in map(Graph, (content, equalised))]
     assert not np.allclose(*kernels, rtol=0.01)
     np.testing.assert_allclose(Session(equalised).run(inputs[0])[0], Session(content).run(inputs[0])[0], atol=1e-5)
@@ -253,7 +253,7 @@ def test_batch_norms_with_equal_tensors_quantise():
         norm.weight.data.fill_(2)
         norm.running_var.fill_(4 + 12 * shift)
     content, (x,) = to_onnx(model, torch.zeros(1, 3, 4, 4)).content, noise(1, 3, 4, 4)
-    (got,) = Session(mending.with_norms_as_convolutions(content)).run(x)
+    (got,) = Session(equalize.with_norms_as_convolutions(content)).run(x)
     np.testing.assert_allclose(got, model(torch.tensor(x)).detach(), atol=1e-5)
 
 

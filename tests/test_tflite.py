@@ -21,10 +21,10 @@ from skipless.deploy.graphs import Graph
 from skipless.deploy.interpreter import LiteSession
 from skipless.deploy.quantise import best_quantised, quantised, quantised_for_timing
 from skipless.deploy.runtime import Session
-from skipless.deploy.target import open_target
 from skipless.deploy.tflite import to_tflite
 from skipless.deploy.tflite_check import check_tflite
-from skipless.deploy.vela import compile_with_vela
+from skipless.targets.target import open_target
+from skipless.targets.vela import compile_with_vela
 from skipless.zoo.cifar import CifarResNet
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 import skipless
 from skipless.deploy.export import to_onnx
 from skipless.deploy.structure import read_structure
-from skipless.errors import gist
+from skipless.errors import first_line
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.nn.modes import relative_error
@@ -98,4 +98,4 @@ def test_a_transposed_convolution_has_a_cost():
 
 
 def test_another_librarys_error_is_cut_between_words():
-    assert set(gist("convolution " * 100).split()) == {"convolution", "…"}
+    assert set(first_line("convolution " * 100).split()) == {"convolution", "…"}

@@ -13,22 +13,22 @@ from networks import Block, basic, randomised
 from torch import nn
 
 import skipless
-from skipless.graph.anatomy import dissect
+from skipless.compress.allocation import Constraints, even_plan
+from skipless.compress.calibration import calibration_batches
+from skipless.compress.fisher import fisher_factors
+from skipless.compress.pixels import Pixels, as_matrix
+from skipless.compress.plan import as_stored, blank_student, from_stored, plan_block
+from skipless.compress.ratios import cheapest
+from skipless.compress.regression import Regression, gram
+from skipless.compress.selection import prune_in_rounds, units_of
+from skipless.compress.warm_start import fitted, warm_start
 from skipless.graph.cost import graph_cost
 from skipless.graph.skips import forks
 from skipless.graph.trace import trace
 from skipless.methods.combining import named
-from skipless.narrowing.allocation import Chip, even_plan
-from skipless.narrowing.calibration import calibration_batches
-from skipless.narrowing.ladder import cheapest
-from skipless.narrowing.pixels import Pixels, as_matrix
-from skipless.narrowing.plan import as_stored, blank_student, from_stored, group_of
-from skipless.narrowing.regression import Regression, gram
-from skipless.narrowing.selection import shrinking, units_of
-from skipless.narrowing.sensitivity import error_metrics
-from skipless.narrowing.warm_start import fitted, warm_start
-from skipless.nn.joints import ChannelClip, Gate, gates_in
-from skipless.scores import accuracy
+from skipless.nn.nonlinearities import ChannelClip, Gate, gates_in
+from skipless.rewrite.block_graph import extract_blocks
+from skipless.tasks import accuracy
 
 EXAMPLE = torch.zeros(1, 3, 8, 8)
 
@@ -79,11 +79,11 @@ KINDS = {
 
 @given(st.sampled_from(["basic", "bottleneck", "grouped", "inverted"]), st.floats(0.6, 1.4), st.integers(1, 4))
 def test_plans_stay_within_the_budget(kind, budget, depth):
-    anatomy = dissect(randomised(networks.Small(block=KINDS[kind], width=16, depth=depth)), EXAMPLE)
-    cost = cost_of(blank_student(anatomy, even_plan(anatomy, budget, Chip())))
-    assert 0.6 * budget * anatomy.cost.macs < cost.macs <= budget * anatomy.cost.macs
-    assert cost.parameters <= budget * anatomy.cost.parameters
-    assert budget > 1 or cost.peak_activations <= anatomy.cost.peak_activations
+    block_graph = extract_blocks(randomised(networks.Small(block=KINDS[kind], width=16, depth=depth)), EXAMPLE)
+    cost = cost_of(blank_student(block_graph, even_plan(block_graph, budget, Constraints())))
+    assert 0.6 * budget * block_graph.cost.macs < cost.macs <= budget * block_graph.cost.macs
+    assert cost.parameters <= budget * block_graph.cost.parameters
+    assert budget > 1 or cost.peak_activations <= block_graph.cost.peak_activations
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -155,24 +155,24 @@ def test_merged_deleted_and_thinly_joined_blocks_follow_the_teacher(block, split
     teacher = randomised(networks.Small(block=block, width=16, depth=4))
     teacher.blocks[2].branch[-1][1].weight.zero_()
     teacher.blocks[2].branch[-1][1].bias.zero_()
-    anatomy = dissect(teacher, EXAMPLE)
-    first, second, _, *pair, last = anatomy.nodes
-    plan = [group_of(anatomy, paths, 32, split) for paths in ((second,), tuple(pair), (last,))]
-    plan = [group_of(anatomy, (first,), 20), *plan[:2], replace(plan[2], reads=28)]
-    batches = calibration_batches(anatomy, [x[:512]])
-    plan, student = fitted(anatomy, plan, batches, error_metrics(anatomy, batches))
+    block_graph = extract_blocks(teacher, EXAMPLE)
+    first, second, _, *pair, last = block_graph.nodes
+    plan = [plan_block(block_graph, paths, 32, split) for paths in ((second,), tuple(pair), (last,))]
+    plan = [plan_block(block_graph, (first,), 20), *plan[:2], replace(plan[2], reads=28)]
+    batches = calibration_batches(block_graph, [x[:512]])
+    plan, student = fitted(block_graph, plan, batches, fisher_factors(block_graph, batches))
     assert len(plan[-1].inputs) == 28 and unexplained(student, teacher, unseen) < 0.3
-    blank_student(anatomy, from_stored(as_stored(plan), anatomy)).load_state_dict(student.state_dict())
+    blank_student(block_graph, from_stored(as_stored(plan), block_graph)).load_state_dict(student.state_dict())
 
 
 def test_blocks_of_unequal_expansion_merge(digits):
     x = digits[0][0][:256]
     blocks = (networks.inverted(8, 8, expansion=expansion) for expansion in (2, 3))
     teacher = settled(nn.Sequential(networks.conv_bn(3, 8), *blocks), x)
-    anatomy = dissect(teacher, EXAMPLE)
-    batches, plan = calibration_batches(anatomy, [x]), [group_of(anatomy, ("1", "2"), 48)]
+    block_graph = extract_blocks(teacher, EXAMPLE)
+    batches, plan = calibration_batches(block_graph, [x]), [plan_block(block_graph, ("1", "2"), 48)]
     with torch.no_grad():
-        _, student = fitted(anatomy, plan, batches, error_metrics(anatomy, batches))
+        _, student = fitted(block_graph, plan, batches, fisher_factors(block_graph, batches))
     assert student[2].convs[1].groups == 48 and unexplained(student, teacher, x) < 0.25
 
 
@@ -180,8 +180,8 @@ def test_a_block_that_does_nothing_gives_its_share_to_the_others(trained, digits
     teacher, idle = copy.deepcopy(trained), networks.basic(8, 8)
     nn.init.zeros_(idle.branch[-1][1].weight)
     teacher.blocks.insert(0, idle)
-    anatomy = dissect(teacher, EXAMPLE)
-    plan, _ = warm_start(anatomy, 1.0, Chip(), calibration_batches(anatomy, [digits[0][0]]))
+    block_graph = extract_blocks(teacher, EXAMPLE)
+    plan, _ = warm_start(block_graph, 1.0, Constraints(), calibration_batches(block_graph, [digits[0][0]]))
     assert len(plan) == 3 and ("blocks.0",) not in [group.paths for group in plan]
 
 
@@ -199,7 +199,7 @@ def test_selection_keeps_the_channels_that_are_needed_and_knows_what_the_others_
     regression = Regression(rows.clone())
     weights, bias = regression.fit(rows[:, [0]] - 2 * rows[:, [3]] + 7)
     assert [*weights.flatten().tolist(), bias.item()] == pytest.approx([1, 0, 0, -2, 0, 0, 7], abs=0.02)
-    *_, (two, lost), (one, more) = shrinking(regression.gram, weights, units_of(6, 1, 1, rows.device), 1)
+    *_, (two, lost), (one, more) = prune_in_rounds(regression.gram, weights, units_of(6, 1, 1, rows.device), 1)
     assert (two.tolist(), one.tolist()) == ([0, 3], [3]) and (lost, more) == pytest.approx((0, 1), abs=0.05)
 
 
@@ -246,8 +246,8 @@ def test_a_network_that_views_its_feature_maps_is_narrowed(digits):
 
 
 def test_widths_follow_a_targets_step():
-    anatomy = dissect(torchvision.models.resnet50(), torch.zeros(1, 3, 224, 224))
-    student = blank_student(anatomy, even_plan(anatomy, 1.0, Chip(8, 32)))
+    block_graph = extract_blocks(torchvision.models.resnet50(), torch.zeros(1, 3, 224, 224))
+    student = blank_student(block_graph, even_plan(block_graph, 1.0, Constraints(8, 32)))
     assert {conv.out_channels % 32 for conv in student.modules() if isinstance(conv, nn.Conv2d)} == {0}
 
 

@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import skipless
+from skipless.benchmark.recipe import RecipeFile
 from skipless.nn.modes import relative_error, watching
-from skipless.training.recipe import RecipeFile
 from skipless.zoo.design import Design
 from skipless.zoo.families import FAMILIES, design_of, name_of
 from skipless.zoo.layers import Block, Dropping, Scale, Shake

@@ -5,18 +5,18 @@ import torch
 from projects import CASES, Module, loader, start, trainer
 
 from skipless import ranks
-from skipless.graph.anatomy import dissect
-from skipless.narrowing.allocation import Chip
-from skipless.narrowing.calibration import calibration_batches
-from skipless.narrowing.regression import Regression
-from skipless.narrowing.warm_start import warm_start
+from skipless.compress.allocation import Constraints
+from skipless.compress.calibration import calibration_batches
+from skipless.compress.regression import Regression
+from skipless.compress.warm_start import warm_start
+from skipless.rewrite.block_graph import extract_blocks
 
 
 @torch.no_grad()
 def calibrated(x):
     own = x.chunk(ranks.count())[ranks.own()]
-    regression, anatomy = Regression(own.flatten(1).clone()), dissect(trained, x)
-    plan, student = warm_start(anatomy, 1.0, Chip(), calibration_batches(anatomy, [x]))
+    regression, block_graph = Regression(own.flatten(1).clone()), extract_blocks(trained, x)
+    plan, student = warm_start(block_graph, 1.0, Constraints(), calibration_batches(block_graph, [x]))
     return {
         "statistics": [regression.mean, regression.gram, regression.fit(trained(own))[0]],
         "widths": [group.widths for group in plan],

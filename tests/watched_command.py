@@ -9,14 +9,14 @@ import torch
 from skipless import ranks
 from skipless.cli.app import main
 from skipless.training.clock import Clock
-from skipless.training.course import Course
+from skipless.training.trainer import Trainer
 
-run, tick = Course.run, Clock.tick
+run, tick = Trainer.run, Clock.tick
 
 
 def noting(course, *args):
     finite = run(course, *args)
-    labels = torch.cat([next(batches)[1] for batches in [iter(course.feed)] * 3])
+    labels = torch.cat([next(batches)[1] for batches in [iter(course.loader)] * 3])
     state = {"weights": course.trained.state_dict(), "spent": vars(course.clock.spent), "labels": labels}
     torch.save(state, f"rank{ranks.own()}.pt")
     return finite
@@ -34,6 +34,6 @@ def audit(event, args):
         os.close(os.open(f"wrote{os.environ.get('LOCAL_RANK', 0)}", os.O_CREAT))
 
 
-Course.run, Clock.tick = noting, stopping
+Trainer.run, Clock.tick = noting, stopping
 sys.addaudithook(audit)
 main()

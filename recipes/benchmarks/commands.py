@@ -7,13 +7,13 @@ from pathlib import Path
 from calls import STEPS
 from measuring import Bench, Cases, Figures, command, reported, script
 
-from skipless.methods.combining import METHODS, Taught
-from skipless.training.regimes import batch_size
+from skipless.methods.combining import METHODS, DistillationMethod
+from skipless.training.optimizers import batch_size
 
 JOBS = [
     *((name, "") for name in ("inspect", "exact", "convert", "export", "int8", "report")),
     *(("distill", name) for name in METHODS),
-    *(("train", name) for name, kind in METHODS.items() if not issubclass(kind, Taught)),
+    *(("train", name) for name, kind in METHODS.items() if not issubclass(kind, DistillationMethod)),
 ]
 
 

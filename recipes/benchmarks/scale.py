@@ -14,7 +14,7 @@ from pyarrow import parquet
 from skipless.data.images import split
 from skipless.data.preprocessing import IMAGENET, Preprocessing
 from skipless.data.sources import find_data
-from skipless.training.feed import Feed
+from skipless.training.loader import TrainLoader
 
 SHARD_ROWS, GROUP_ROWS = 2500, 100
 
@@ -39,7 +39,7 @@ def one_pass(bench: Bench, form: str, count: int, folder: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    images = split(find_data(sys.argv[1]), Preprocessing((224, 224), *IMAGENET, 0.875), None, 0, 0).fit
+    images = split(find_data(sys.argv[1]), Preprocessing((224, 224), *IMAGENET, 0.875), None, 0, 0).train
     began = time.perf_counter()
-    read = sum(len(x) for x, _ in itertools.islice(Feed(images, 24, True), len(images) // 24))
+    read = sum(len(x) for x, _ in itertools.islice(TrainLoader(images, 24, True), len(images) // 24))
     print(json.dumps({"images_a_second": read / (time.perf_counter() - began)}))

@@ -12,19 +12,19 @@ import torch
 from skipless.data.images import split
 from skipless.data.sources import find_data
 from skipless.methods.residual_distillation import ResidualDistillation
-from skipless.nn.precision import quickly
-from skipless.training.feed import Feed
-from skipless.training.hardware import placed
-from skipless.training.optimiser import StandardisedMuon
+from skipless.nn.precision import autocast_bfloat16
+from skipless.training.hardware import to_device
+from skipless.training.loader import TrainLoader
+from skipless.training.muon import StandardisedMuon
 from skipless.zoo.models import ModelOptions, open_teacher
 
 teacher = open_teacher(ModelOptions("cifar_resnet20", Path(sys.argv[1])), None)
-feed = Feed(split(find_data(sys.argv[2]), teacher.preprocessing, None, 0, 0).fit, 64, True)
+loader = TrainLoader(split(find_data(sys.argv[2]), teacher.preprocessing, None, 0, 0).train, 64, True)
 method = ResidualDistillation()
 method.logits = method.bare = True
-student = placed(method.prepare(placed(teacher.model), feed.calibration()))
-x = next(feed.calibration())
-ordinary = placed(ResidualDistillation().restore(teacher.model, x[:1], method.layout())).train()
+student = to_device(method.prepare(to_device(teacher.model), loader.calibration()))
+x = next(loader.calibration())
+ordinary = to_device(ResidualDistillation().restore(teacher.model, x[:1], method.layout())).train()
 muon, adamw = StandardisedMuon(student, [x], 1e-4, True), torch.optim.AdamW(ordinary.parameters(), 1e-4, fused=True)
 
 
@@ -39,10 +39,10 @@ def labelled(x: torch.Tensor) -> torch.Tensor:
 
 
 times = {distilling: [], labelled: []}
-for x, _ in itertools.islice(feed, 40):
+for x, _ in itertools.islice(loader, 40):
     for loss_on, optimiser in ((distilling, muon), (labelled, adamw)):
         began = time.perf_counter()
-        with quickly(x.device):
+        with autocast_bfloat16(x.device):
             loss = loss_on(x)
         loss.backward()
         optimiser.step()

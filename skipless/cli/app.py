@@ -71,7 +71,7 @@ def inspect(
     """Show the plan: each skip, how it would go and at what cost, and what cannot go."""
     options = shared.model_options(model, weights, num_classes, input_size, mean, std)
     shared.take_device(device)
-    from skipless.training.inspection import inspect_model
+    from skipless.commands.inspect import inspect_model
 
     _finish(inspect_model(options, data, only_these_classes), as_json, views.show_inspection)
 
@@ -109,14 +109,14 @@ def convert(
     wishes |= shared.class_options(data, only_these_classes=only_these_classes, ignore_labels=ignore_labels)
     teacher = shared.model_options(model, weights, num_classes, input_size, mean, std)
     shared.take_device(device)
-    from skipless.training import distill as job
+    from skipless.commands import distill as job
+    from skipless.commands.exporter import Exporter
     from skipless.training.cluster import Cluster
     from skipless.training.options import DistillOptions
-    from skipless.training.shipping import Shipping
 
-    run = (teacher, data, out, shared.allowance(None, 0), resume, seed, flip, (DEFAULT_METHOD,))
+    run = (teacher, data, out, shared.duration(None, 0), resume, seed, flip, (DEFAULT_METHOD,))
     options = DistillOptions(
-        *run, Shipping.of(int8, target, opset, max_sram=max_sram), Cluster(devices, nodes), command="convert", **wishes
+        *run, Exporter.of(int8, target, opset, max_sram=max_sram), Cluster(devices, nodes), command="convert", **wishes
     )
     _finish(job.distill(options), as_json, views.show_run)
 
@@ -173,18 +173,18 @@ def distill(
         raise InputError(
             "--init dirac keeps the teacher's layers, so it cannot go below --budget 1. Use --init teacher."
         )
-    allowance = shared.allowance(time, epochs)
+    duration = shared.duration(time, epochs)
     model = shared.model_options(teacher, weights, num_classes, input_size, mean, std)
     shared.take_device(device)
-    from skipless.training import distill as job
+    from skipless.commands import distill as job
+    from skipless.commands.exporter import Exporter
     from skipless.training.cluster import Cluster
     from skipless.training.options import DistillOptions
-    from skipless.training.shipping import Shipping
 
-    run = (model, data, out, allowance, resume, seed, flip, methods or (DEFAULT_METHOD,))
+    run = (model, data, out, duration, resume, seed, flip, methods or (DEFAULT_METHOD,))
     cluster = Cluster(devices, nodes, strategy, precision, logger is shared.Logger.tensorboard)
     options = DistillOptions(
-        *run, Shipping.of(int8, target, opset, max_sram=max_sram), cluster, batch_size, init=init.value, **wishes
+        *run, Exporter.of(int8, target, opset, max_sram=max_sram), cluster, batch_size, init=init.value, **wishes
     )
     _finish(job.distill(options), as_json, views.show_run)
 
@@ -223,17 +223,17 @@ def train(
 ) -> None:
     """Train without a teacher: a --method that removes the skips gives a plain result, and none gives a teacher."""
     budget = None if budget is None else shared.checked("--budget", budget)
-    allowance = shared.allowance(time, epochs)
+    duration = shared.duration(time, epochs)
     options = shared.model_options(model, weights, num_classes, input_size, mean, std)
     shared.take_device(device)
-    from skipless.training import train as job
+    from skipless.commands import train as job
+    from skipless.commands.exporter import Exporter
     from skipless.training.cluster import Cluster
     from skipless.training.options import RunOptions
-    from skipless.training.shipping import Shipping
 
-    run = (options, data, out, allowance, resume, seed, flip, shared.methods(method))
+    run = (options, data, out, duration, resume, seed, flip, shared.methods(method))
     cluster = Cluster(devices, nodes, strategy, precision, logger is shared.Logger.tensorboard)
-    result = job.train(RunOptions(*run, Shipping.of(int8, target, opset), cluster, batch_size, budget))
+    result = job.train(RunOptions(*run, Exporter.of(int8, target, opset), cluster, batch_size, budget))
     _finish(result, as_json, views.show_run)
 
 
@@ -252,12 +252,12 @@ def compare(
     as_json: shared.Json = False,
 ) -> None:
     """Compare methods over seeds, on the same images for equal steps or equal time."""
-    allowance = shared.allowance(time, epochs)
+    duration = shared.duration(time, epochs)
     shared.take_device(device)
-    from skipless.training.compare import CompareOptions, compare_methods
+    from skipless.benchmark.compare import CompareOptions, compare_methods
 
-    options = CompareOptions(recipe, data, weights, allowance, small, out, resume, int8)
-    _finish(compare_methods(options), as_json, views.show_standings)
+    options = CompareOptions(recipe, data, weights, duration, small, out, resume, int8)
+    _finish(compare_methods(options), as_json, views.show_results)
 
 
 @app.command()
@@ -280,10 +280,10 @@ def export(
     """Write a run's network for a chip's tool chain, and check the files."""
     limit = None if max_drop is None else shared.checked("--max-drop", max_drop, zero=True)
     sram = None if max_sram is None else shared.checked("--max-sram", max_sram)
-    from skipless.training.reexport import export_run
-    from skipless.training.shipping import Shipping
+    from skipless.commands.export import export_run
+    from skipless.commands.exporter import Exporter
 
-    result = export_run(run_dir, Shipping.of(int8, target, opset, layout is Layout.camera), out, data, limit, sram)
+    result = export_run(run_dir, Exporter.of(int8, target, opset, layout is Layout.camera), out, data, limit, sram)
     _finish(result, as_json, views.show_export)
 
 
@@ -300,7 +300,7 @@ def report(
 ) -> None:
     """Show what an ONNX file costs, and what removing its skips would gain."""
     size = shared.input_size(input_size)
-    from skipless.reports.survey import report_in_folder
+    from skipless.reports.onnx_report import report_in_folder
 
     _finish(report_in_folder(file, baseline, target, size, out), as_json, views.show_run)
 

@@ -10,7 +10,7 @@ from typer import Option
 
 from skipless.catalogue import CATALOGUE
 from skipless.errors import InputError
-from skipless.training.clock import NUMBER, Allowance, seconds_in
+from skipless.training.clock import NUMBER, Duration, seconds_in
 
 if TYPE_CHECKING:
     from skipless.zoo.models import ModelOptions
@@ -92,12 +92,12 @@ def take_device(device: DeviceKind) -> None:
     use_device(device.value)
 
 
-def allowance(time: str | None, epochs: float | None) -> Allowance | None:
+def duration(time: str | None, epochs: float | None) -> Duration | None:
     if time is not None and epochs is not None:
         raise InputError("--time and --epochs both set the length of training. Give one of them.")
     if epochs is not None:
-        return Allowance(checked("--epochs", epochs, zero=True), "epochs")
-    return None if time is None else Allowance(seconds_in(time, "--time"), "seconds")
+        return Duration(checked("--epochs", epochs, zero=True), "epochs")
+    return None if time is None else Duration(seconds_in(time, "--time"), "seconds")
 
 
 def methods(names: list[str] | None) -> tuple[str, ...]:

@@ -62,9 +62,9 @@ def show_inspection(facts: dict[str, Any]) -> None:
         _line(note)
 
 
-def show_standings(standings: dict[str, Any]) -> None:
-    _figures(standings["table"], range(1, len(standings["table"][0])))
-    _line(f"{standings['note']} The table and the curves are in {standings['folder']}")
+def show_results(results: dict[str, Any]) -> None:
+    _figures(results["table"], range(1, len(results["table"][0])))
+    _line(f"{results['note']} The table and the curves are in {results['folder']}")
 
 
 def show_export(facts: dict[str, Any]) -> None:

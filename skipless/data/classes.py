@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from skipless.data.listing import Listing
-from skipless.errors import InputError, some
+from skipless.errors import InputError, name_list
 
 WAYS_OUT = "--finetune to first fit the teacher to them, or --ignore-labels to distil without labels"
 
@@ -20,7 +20,7 @@ class ClassMap:
         outputs = _positions(folders, self.names)
         if unknown := [name for name in folders if name not in outputs]:
             raise InputError(
-                f"The validation classes {some(unknown)} are not among the training classes. Rename or remove them."
+                f"The validation classes {name_list(unknown)} are not among the training classes. Rename or remove them."
             )
         return outputs
 
@@ -51,7 +51,7 @@ def match_classes(folders: list[str], known: list[str] | None, outputs: int, onl
     strangers = [name for name in folders if name not in matched]
     raise InputError(
         f"The data's {len(folders)} classes do not match the teacher's {outputs} outputs: it knows none called "
-        f"{some(strangers)}. Add {WAYS_OUT}. (--only-these-classes needs folders that are named as the teacher's "
+        f"{name_list(strangers)}. Add {WAYS_OUT}. (--only-these-classes needs folders that are named as the teacher's "
         "classes are.)"
     )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from skipless.data.listing import Files
-from skipless.errors import some
+from skipless.errors import name_list
 
 # HEIC needs a plug-in for Pillow. Without one such pictures are reported as unreadable, and not passed over.
 SUFFIXES = {f".{kind}" for kind in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pgm png ppm tif tiff webp".split()}  # noqa: SIM905
@@ -25,7 +25,9 @@ def pictures_in(folder: Path) -> Files:
     if not found or sum(counts) < len(loose):
         files = Files(folder, loose, np.zeros(len(loose), np.int32))
         files.left_out = (
-            f"the {sum(counts):,} images in {some(found)}, as {folder} holds more outside any folder" if found else None
+            f"the {sum(counts):,} images in {name_list(found)}, as {folder} holds more outside any folder"
+            if found
+            else None
         )
         return files
     labels = np.arange(len(found), dtype=np.int32).repeat(counts)

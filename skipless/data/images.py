@@ -16,8 +16,8 @@ from skipless.data.classes import ClassMap
 from skipless.data.decoding import BROKEN, Decoder
 from skipless.data.listing import Listing
 from skipless.data.preprocessing import Preprocessing
-from skipless.data.sources import Source
-from skipless.errors import InputError, some
+from skipless.data.sources import DataSource
+from skipless.errors import InputError, name_list
 
 CACHE_BYTES, VALIDATION_CACHE_BYTES = 512 * 1024**2, 32 * 1024**2
 READ_IMAGES, READ_BYTES = 512, 32 * 1024**2  # The most that is decoded at a time.
@@ -67,12 +67,12 @@ class Images:
                 return
         if not colours:
             raise InputError(
-                f"None of these images in {name} can be read: {some(self.decoder.unreadable)}. Check that they "
+                f"None of these images in {name} can be read: {name_list(self.decoder.unreadable)}. Check that they "
                 "are whole."
             )
         if len(self) >= FEWEST_IMAGES // 2:  # A few may be blank by chance.
             raise InputError(
-                f"The images in {name} are all alike: each decodes to the one colour {some(colours.pop())}, as "
+                f"The images in {name} are all alike: each decodes to the one colour {name_list(colours.pop())}, as "
                 f"{self.decoder.listing.place(int(self.members[0]))} does. Save them as ordinary 8-bit pictures."
             )
 
@@ -102,34 +102,34 @@ class Images:
 
 @dataclass(frozen=True)
 class Splits:
-    fit: Images  # In random order.
-    choose: Images  # Training images on which candidates are compared.
-    quote: Images  # Nothing is fitted or chosen on these.
-    quote_is_training: bool  # There was no validation folder, so a teacher has probably seen `quote`.
+    train: Images  # In random order.
+    val: Images  # Training images on which candidates are compared.
+    test: Images  # Nothing is fitted or chosen on these.
+    test_is_training: bool  # There was no validation folder, so a teacher has probably seen `quote`.
 
     @property
     def unreadable(self) -> list[str]:
-        return sorted({*self.fit.decoder.unreadable, *self.quote.decoder.unreadable})
+        return sorted({*self.train.decoder.unreadable, *self.test.decoder.unreadable})
 
 
 def split(
-    source: Source,
+    source: DataSource,
     preprocessing: Preprocessing,
     classes: ClassMap | None,
-    choose_share: float,
+    val_share: float,
     most: int,
-    most_to_fit: int | None = None,
+    max_train: int | None = None,
 ) -> Splits:
     """The division depends on the files alone, so that runs with different seeds are quoted on the same images."""
     unseen = 0 if source.validation else max(1, min(10_000, len(source.train) // 5))
-    held = unseen + min(most, int((len(source.train) - unseen) * choose_share))
+    held = unseen + min(most, int((len(source.train) - unseen) * val_share))
     order = torch.randperm(len(source.train), generator=torch.Generator().manual_seed(0))
     train = Images(source.train, preprocessing, classes)
-    fit = train.part(order[held:][:most_to_fit])
-    choose, quote = (train.part(part.sort().values) for part in (order[unseen:held], order[:unseen]))
+    train = train.part(order[held:][:max_train])
+    val, test = (train.part(part.sort().values) for part in (order[unseen:held], order[:unseen]))
     if source.validation:
-        quote = Images(source.validation, preprocessing, classes, VALIDATION_CACHE_BYTES)
-    for images in filter(None, (fit, choose, quote)):
+        test = Images(source.validation, preprocessing, classes, VALIDATION_CACHE_BYTES)
+    for images in filter(None, (train, val, test)):
         images.check_usable(source.name)
     checked = min(CHECKED_IMAGES, len(train.decoder.cache))
-    return Splits(fit.readable(checked), choose, quote, not source.validation)
+    return Splits(train.readable(checked), val, test, not source.validation)

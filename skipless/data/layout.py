@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from skipless.data.folders import picture_folders, subfolders
-from skipless.errors import InputError, some
+from skipless.errors import InputError, name_list
 
 TRAINING_WORDS = ("train", "training")
 VALIDATION_WORDS = (
@@ -44,7 +44,7 @@ def split_folders(root: Path) -> tuple[Path, Path | None]:
             > 1
         ):
             raise InputError(
-                f"{some(each.name for each in rivals)} in {root} could each hold the training images. Rename the one "
+                f"{name_list(each.name for each in rivals)} in {root} could each hold the training images. Rename the one "
                 "that does to train, and the others to something else."
             )
         return trains[0], next(iter(validations), None)
@@ -72,7 +72,7 @@ def _check_not_splits(root: Path, folders: list[Path]) -> None:
     shared = first.intersection(*filter(None, others)) - {*TRAINING_WORDS, *VALIDATION_WORDS}
     if len(shared) > 1 and any(others):
         raise InputError(
-            f"{some(each.name for each in folders)} in {root} hold the same folders ({some(sorted(shared))}), so they "
+            f"{name_list(each.name for each in folders)} in {root} hold the same folders ({name_list(sorted(shared))}), so they "
             "look like splits and not like classes. Rename them to train and val or, if they are the classes, move "
             "their images up into them."
         )

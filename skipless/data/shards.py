@@ -19,7 +19,7 @@ from torch import Tensor
 
 from skipless.data.classes import class_key
 from skipless.data.listing import Listing
-from skipless.errors import InputError, gist, some
+from skipless.errors import InputError, first_line, name_list
 
 WINDOW_BYTES = 256 * 1024**2  # Of row groups that are held, and whose rows are shuffled together.
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
@@ -36,7 +36,7 @@ class Shards(Listing):
             with _reading(path), parquet.ParquetFile(path) as file:
                 columns = set(file.schema_arrow.names)
                 if missing := {self.column, label_column or self.column} - columns:
-                    raise ValueError(f"it lacks the column {some(missing)} of {files[0].name}")
+                    raise ValueError(f"it lacks the column {name_list(missing)} of {files[0].name}")
                 labels += file.read([label_column])[0].chunks if label_column else []
                 groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
             starts = np.cumsum([0, *(group.num_rows for group in groups)]).tolist()
@@ -83,7 +83,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path} as Parquet: {gist(error)}. Replace it, or move it away.") from error
+        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}. Replace it, or move it away.") from error
 
 
 def _picture_column(path: Path, schema: Any) -> str:
@@ -91,7 +91,7 @@ def _picture_column(path: Path, schema: Any) -> str:
     images = images or [field.name for field in schema if field.type in (pa.binary(), pa.large_binary())]
     if len(images) != 1 and "image" not in images:
         raise InputError(
-            f"{path} has {len(images)} columns of images among {some(schema.names, 10)}. Store each picture's encoded "
+            f"{path} has {len(images)} columns of images among {name_list(schema.names, 10)}. Store each picture's encoded "
             "bytes in a column named image."
         )
     return "image" if "image" in images else images[0]

@@ -12,13 +12,13 @@ from skipless.data.folders import SUFFIXES, files_under, pictures_in, unwrapped
 from skipless.data.layout import TRAINING_WORDS, VALIDATION_WORDS, split_folders, words_in
 from skipless.data.listing import NOTHING, UNREADABLE, Arrays, Listing
 from skipless.data.shards import Shards
-from skipless.errors import InputError, gist, some
+from skipless.errors import InputError, first_line, name_list
 
 PARQUET = ".parquet"
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     train: Listing
     validation: Listing = NOTHING
@@ -36,7 +36,7 @@ class Source:
         return sizes.pop() if len(sizes) == 1 else None
 
 
-def find_data(name: str) -> Source:
+def find_data(name: str) -> DataSource:
     root = Path(name).expanduser()
     if root.is_dir():
         return _folder(root)
@@ -52,7 +52,7 @@ def find_data(name: str) -> Source:
     )
 
 
-def _folder(root: Path) -> Source:
+def _folder(root: Path) -> DataSource:
     training, validation = split_folders(unwrapped(root))
     train = pictures_in(training)
     if len(train) < 10 and (files := list(files_under(root, {PARQUET}))):  # A data card may have a figure or two.
@@ -61,12 +61,12 @@ def _folder(root: Path) -> Source:
     for empty in (part for part in parts if not part):
         raise InputError(
             f"There are no images in {empty.folder}. Put them there, or in one folder a class "
-            f"({some(sorted(SUFFIXES), 20)})."
+            f"({name_list(sorted(SUFFIXES), 20)})."
         )
-    return Source(str(root), train, parts[1] if len(parts) > 1 else NOTHING)
+    return DataSource(str(root), train, parts[1] if len(parts) > 1 else NOTHING)
 
 
-def _parquet(root: Path, paths: list[str], name: str) -> Source:
+def _parquet(root: Path, paths: list[str], name: str) -> DataSource:
     """The last word in a file's path that names a split says which it is in."""
     splits = defaultdict(list)
     for path in paths:
@@ -79,14 +79,14 @@ def _parquet(root: Path, paths: list[str], name: str) -> Source:
     if not train:
         raise InputError(f"{root} has {validation[0].name} but no training files. Name them train-*.parquet.")
     if len(folders := sorted({path.parent for path in train})) > len({path.name for path in train}):
-        raise InputError(f"{root} holds several data sets ({some(folders)}). Give --data one of them.")
+        raise InputError(f"{root} holds several data sets ({name_list(folders)}). Give --data one of them.")
     parts = [Shards(files) for files in (train, validation) if files]
     if not all(parts):
         raise InputError(f"The Parquet files of a split in {root} have no rows. Fill them, or move them away.")
-    return Source(name, parts[0], parts[1] if validation else NOTHING)
+    return DataSource(name, parts[0], parts[1] if validation else NOTHING)
 
 
-def _digits() -> Source:
+def _digits() -> DataSource:
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
@@ -94,16 +94,18 @@ def _digits() -> Source:
     pictures = (digits.images * (255 / 16)).round().astype(np.uint8)
     parts = train_test_split(np.arange(len(pictures)), test_size=0.2, stratify=digits.target, random_state=0)
     train, validation = (Arrays(pictures[part], digits.target[part], "0123456789") for part in parts)
-    return Source("digits", train, validation, mirrors=False)
+    return DataSource("digits", train, validation, mirrors=False)
 
 
-def _cifar(name: str) -> Source:
+def _cifar(name: str) -> DataSource:
     from torchvision.datasets import CIFAR10, CIFAR100
 
     cache = Path(torch.hub.get_dir()) / "datasets"
     try:
         parts = [(CIFAR10 if name == "cifar10" else CIFAR100)(cache, train, download=True) for train in (True, False)]
     except (OSError, RuntimeError) as error:
-        raise InputError(f"Cannot download {name} to {cache}: {gist(error)}. Give it as a folder of images.") from error
+        raise InputError(
+            f"Cannot download {name} to {cache}: {first_line(error)}. Give it as a folder of images."
+        ) from error
     train, validation = (Arrays(part.data, np.array(part.targets), part.classes) for part in parts)
-    return Source(name, train, validation)
+    return DataSource(name, train, validation)

@@ -10,8 +10,8 @@ import torch
 from skipless.data.preprocessing import Preprocessing
 from skipless.deploy.graphs import Graph
 from skipless.deploy.runtime import Session
-from skipless.deploy.vela import require_vela
 from skipless.files import as_json
+from skipless.targets.vela import require_vela
 
 FORMAT_VERSION = 1
 FOLDER = "handover"

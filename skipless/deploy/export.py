@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from skipless.deploy.lowering import lower
 from skipless.deploy.runtime import Session
-from skipless.errors import InputError, gist
+from skipless.errors import InputError, first_line
 from skipless.files import write_bytes
 from skipless.graph.trace import check_arguments, check_runs
 from skipless.memory import release_memory
@@ -66,7 +66,9 @@ def to_onnx(
     try:
         onnx.checker.check_model(content, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise InputError(f"The network does not fit opset {opset}: {gist(error)}. Choose a later opset.") from error
+        raise InputError(
+            f"The network does not fit opset {opset}: {first_line(error)}. Choose a later opset."
+        ) from error
     difference = relative_error([torch.from_numpy(y) for y in Session(content).run(probe.numpy())], expected)
     if difference > WORST_ERROR:
         raise InputError(
@@ -92,7 +94,7 @@ def _exported(model: nn.Module, probe: Tensor, outputs: int, opset: int) -> onnx
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = gist(error.__cause__ or error)
+        cause = first_line(error.__cause__ or error)
         raise InputError(
             f"{type(model).__name__} cannot be written as ONNX: {cause}. Replace that operation."
         ) from error

@@ -11,10 +11,10 @@ import onnx
 from onnx import numpy_helper
 from onnxruntime import quantization
 
+from skipless.deploy.equalize import equalize_and_correct_bias, with_norms_as_convolutions
 from skipless.deploy.graphs import Graph
-from skipless.deploy.mending import mended, with_norms_as_convolutions
 from skipless.deploy.runtime import Session
-from skipless.errors import InputError, gist
+from skipless.errors import InputError, first_line
 
 OLDEST_OPSET = 13  # The first with a scale for each channel.
 # TensorRT takes no zero points and no integer constants, and fuses a layer only if its output is left alone.
@@ -47,7 +47,9 @@ def best_quantised(content: bytes, inputs: Sequence[np.ndarray], symmetric: bool
     content = with_norms_as_convolutions(content)
     ways = {
         "none": quantised(content, fit, symmetric),
-        "equalised ranges, corrected biases": quantised(mended(content, fit, 64 if symmetric else 127), fit, symmetric),
+        "equalised ranges, corrected biases": quantised(
+            equalize_and_correct_bias(content, fit, 64 if symmetric else 127), fit, symmetric
+        ),
     }
     wanted, *outputs = (np.stack([y[0] for y in Session(each).each(held)]) for each in (content, *ways.values()))
     errors = {
@@ -90,7 +92,7 @@ def quantised(content: bytes, inputs: Sequence[np.ndarray], symmetric: bool = Fa
             )
         except Exception as error:
             raise InputError(
-                f"ONNX Runtime cannot quantise this network: {gist(error)}. Deliver it as float."
+                f"ONNX Runtime cannot quantise this network: {first_line(error)}. Deliver it as float."
             ) from error
         finally:
             logging.disable(disabled)

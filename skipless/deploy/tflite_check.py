@@ -15,7 +15,7 @@ from skipless.deploy.graphs import Graph, title
 from skipless.deploy.interpreter import LiteSession
 from skipless.deploy.runtime import Session
 from skipless.deploy.tflite import TFLiteFile
-from skipless.errors import InputError, gist
+from skipless.errors import InputError, first_line
 
 MOST_STEPS = 2  # Of one layer's rounding.
 
@@ -27,7 +27,7 @@ def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) 
     try:
         lite = LiteSession(tflite.content, keep_tensors=True)
     except (RuntimeError, ValueError) as error:
-        raise InputError(f"LiteRT cannot run the TFLite file: {gist(error)}. Use --target generic.") from error
+        raise InputError(f"LiteRT cannot run the TFLite file: {first_line(error)}. Use --target generic.") from error
     for x in inputs:
         x, encoded = (x, lite.encoded(x)) if tflite.camera is None else _as_pixels(x, *tflite.camera)
         got.append(_channels_first(lite.decoded(lite.run(encoded))))

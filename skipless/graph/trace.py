@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from skipless.errors import InputError, gist, some
+from skipless.errors import InputError, first_line, name_list
 from skipless.nn.hooks import hooks_matter
 from skipless.nn.modes import evaluating
 
@@ -117,7 +117,7 @@ def trace(model: nn.Module, example: Tensor | None, leaves: tuple[type, ...] = (
         except Exception as error:
             where = next(reversed(tracer.module_stack.values()), (type(model).__name__,))[0]
             raise InputError(
-                f"Cannot trace {where}: {gist(error)}. Its forward must be a fixed sequence of tensor operations "
+                f"Cannot trace {where}: {first_line(error)}. Its forward must be a fixed sequence of tensor operations "
                 "that torch.fx can follow; move other logic outside the network."
             ) from error
         finally:
@@ -140,7 +140,7 @@ def check_arguments(model: nn.Module, example: Tensor) -> None:
     ]
     if len(needed) > 1:
         raise InputError(
-            f"{type(model).__name__} takes {len(needed)} inputs ({some(needed)}), and skipless handles one. "
+            f"{type(model).__name__} takes {len(needed)} inputs ({name_list(needed)}), and skipless handles one. "
             "Give the part of it that takes the image alone, or wrap it in a module that supplies the others."
         )
     if not isinstance(example, Tensor) or not example.is_floating_point() or not example.numel():
@@ -169,7 +169,7 @@ def check_runs(model: nn.Module, example: Tensor) -> Any:
     except Exception as error:
         raise InputError(
             f"{type(model).__name__}{inspect.signature(model.forward)} fails on one input of shape "
-            f"{'×'.join(map(str, example.shape))}: {gist(error)}. Give the size that it takes (--input-size, or the "
+            f"{'×'.join(map(str, example.shape))}: {first_line(error)}. Give the size that it takes (--input-size, or the "
             "example in Python)."
         ) from error
 

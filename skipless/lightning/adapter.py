@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from skipless import ranks
-from skipless.checkpoint.versions import read_stored
 from skipless.errors import InputError
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
-from skipless.lightning.driver import Driver, patched, spawns
-from skipless.lightning.pacing import Pacing
-from skipless.lightning.ranking import void_scores
+from skipless.lightning.driver import MethodDriver, patched, spawns
+from skipless.lightning.progress import RunProgress
+from skipless.lightning.ranking import reset_best_scores
+from skipless.lightning.recalibration import BatchNormRecalibration
 from skipless.lightning.sampling import network_inputs, validation_metrics
-from skipless.lightning.settling import Settling
-from skipless.lightning.surgery import SIGNPOST, Surgery
+from skipless.lightning.swap import HINT_KEY, ModelSwap
 from skipless.methods.base import Method
 from skipless.methods.combining import combine
 from skipless.nn.folding import folded_copy
-from skipless.nn.joints import gates_in, gates_left
+from skipless.nn.nonlinearities import gates_in, gates_left
+from skipless.serialization.migrations import read_stored
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning") is None:
     Callback = pytorch_lightning.Callback
@@ -63,8 +63,8 @@ class MethodCallback(Callback):
     ) -> None:
         self.method, self.target, self.example, self.calibration = method, target, example, calibration
         self.weights = weights
-        self._surgery: Surgery | None = None
-        self._driver: Driver | None = None  # Only in the first callback, during a fit.
+        self._swap: ModelSwap | None = None
+        self._driver: MethodDriver | None = None  # Only in the first callback, during a fit.
         self._group: list[MethodCallback] = []  # Only in the first callback.
         self._unfinished = False  # As of the last step.
         self._before: dict[str, float] = {}
@@ -72,11 +72,11 @@ class MethodCallback(Callback):
 
     def plain_model(self) -> nn.Module:
         """A plain copy of the network as it is now, in eval mode."""
-        if self._surgery is None:
+        if self._swap is None:
             raise InputError("There is no plain model yet. Call trainer.fit with this callback first.")
-        if reason := self._surgery.method.why_forked():
+        if reason := self._swap.method.why_forked():
             raise InputError(f"The network is not plain, as {reason}. The module holds it as it is.")
-        return self._surgery.method.convert(self._surgery.student)
+        return self._swap.method.convert(self._swap.student)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         group, fitting = [each for each in trainer.callbacks if isinstance(each, MethodCallback)], stage == "fit"
@@ -108,8 +108,8 @@ class MethodCallback(Callback):
 
         # By now the module's own data and network exist; optimisers and DDP do not yet.
         def strategy_setup(trainer: Any) -> None:
-            if (surgery := Surgery.done_on(pl_module)) is not None:
-                self._adopt(surgery, method, "This module was changed by")
+            if (swap := ModelSwap.done_on(pl_module)) is not None:
+                self._adopt(swap, method, "This module was changed by")
             elif fitting:
                 self._prepare(trainer, pl_module, method)
             if fitting:
@@ -119,9 +119,9 @@ class MethodCallback(Callback):
         # Callbacks are not asked about a checkpoint of weights only.
         def dump_checkpoint(*args: Any, **kwargs: Any) -> dict[str, Any]:
             checkpoint = type(connector).dump_checkpoint(connector, *args, **kwargs)
-            if (surgery := Surgery.done_on(trainer.lightning_module)) is not None:
-                checkpoint["skipless"] = surgery.stored() | surgery.plain_copy()
-                checkpoint["state_dict"][SIGNPOST] = torch.empty(0)
+            if (swap := ModelSwap.done_on(trainer.lightning_module)) is not None:
+                checkpoint["skipless"] = swap.stored() | swap.plain_copy()
+                checkpoint["state_dict"][HINT_KEY] = torch.empty(0)
             return checkpoint
 
         connector.dump_checkpoint = dump_checkpoint
@@ -129,19 +129,19 @@ class MethodCallback(Callback):
         self._patches.enter_context(patched(trainer.strategy, "setup", strategy_setup))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._driver is None or (surgery := self._surgery) is None:
+        if self._driver is None or (swap := self._swap) is None:
             return
         self._unfinished = self._driver.unfinished
         if not self._before and trainer.enable_validation and not trainer.global_step:
-            pl_module.set_submodule(surgery.target, surgery.original.to(next(surgery.student.parameters())))
+            pl_module.set_submodule(swap.target, swap.original.to(next(swap.student.parameters())))
             try:
                 self._before = validation_metrics(trainer)
             finally:
-                pl_module.set_submodule(surgery.target, surgery.student)
+                pl_module.set_submodule(swap.target, swap.student)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._driver is not None:
-            self._driver.settling = Settling(self._driver.student)
+            self._driver.recalibration = BatchNormRecalibration(self._driver.student)
             self._patches.enter_context(self._driver.driving(trainer, pl_module))
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
@@ -154,34 +154,34 @@ class MethodCallback(Callback):
                 _copy_again(trainer, pl_module)
             self._driver.end_if_due()
             if self._unfinished:
-                void_scores(trainer)
+                reset_best_scores(trainer)
                 self._unfinished = self._driver.unfinished
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        if self._driver is not None and self._driver.settling is not None:
-            self._driver.settling.settle()
+        if self._driver is not None and self._driver.recalibration is not None:
+            self._driver.recalibration.recalibrate()
 
     def on_validation_start(self, *_: Any) -> None:
         self.on_train_epoch_end()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._driver is None or (surgery := self._surgery) is None:
+        if self._driver is None or (swap := self._swap) is None:
             return
         self._driver.end_if_due()  # Weight averaging may have put an earlier α back.
         if not trainer.is_global_zero:
             return
-        if reason := surgery.method.why_unfinished(surgery.student):
+        if reason := swap.method.why_unfinished(swap.student):
             log.warning("skipless: the run ended early. %s", reason)
             return
-        example = surgery.example.to(next(surgery.student.parameters()))
-        networks = (surgery.original.to(example), surgery.student)
+        example = swap.example.to(next(swap.student.parameters()))
+        networks = (swap.original.to(example), swap.student)
         before, after = (graph_cost(trace(folded_copy(each), example)) for each in networks)
         lines = [f"MACs {before.macs:,} → {after.macs:,}", f"parameters {before.parameters:,} → {after.parameters:,}"]
         for name, value in self._before.items():
             if name in trainer.callback_metrics:
                 lines.append(f"{name} {value:.4g} → {float(trainer.callback_metrics[name]):.4g}")
-        state = gates_left(gates) if (gates := gates_in(surgery.student)) else "plain"
-        state = f"not plain, as {reason}" if (reason := surgery.method.why_forked()) else state
+        state = gates_left(gates) if (gates := gates_in(swap.student)) else "plain"
+        state = f"not plain, as {reason}" if (reason := swap.method.why_forked()) else state
         log.info("skipless: the network is %s. %s.", state, "; ".join(lines))
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -190,43 +190,43 @@ class MethodCallback(Callback):
 
     on_exception = teardown
 
-    def _new_driver(self, trainer: Any, module: Any) -> Driver:
-        assert self._surgery is not None
-        method, student = self._surgery.method, self._surgery.student
+    def _new_driver(self, trainer: Any, module: Any) -> MethodDriver:
+        assert self._swap is not None
+        method, student = self._swap.method, self._swap.student
         if not method.scheduled:
-            return Driver(method, student)
-        pacing = Pacing(trainer, module, method)
-        method.epochs = pacing.epochs
-        return Driver(method, student, pacing.progress)
+            return MethodDriver(method, student)
+        run_progress = RunProgress(trainer, module, method)
+        method.epochs = run_progress.epochs
+        return MethodDriver(method, student, run_progress.progress)
 
     def _given(self, option: str) -> Any:
         return next((value for each in self._group if (value := getattr(each, option)) is not None), None)
 
-    def _adopt(self, surgery: Surgery, method: Method, origin: str, names: list[str] | None = None) -> None:
-        if (names := names or surgery.method.names) != method.names:
+    def _adopt(self, swap: ModelSwap, method: Method, origin: str, names: list[str] | None = None) -> None:
+        if (names := names or swap.method.names) != method.names:
             raise InputError(
                 f"{origin} {' and '.join(names)}, and this trainer has {' and '.join(method.names)}. Give it the same "
                 "callbacks, or start from the residual network."
             )
-        self._before = self._before if surgery is self._surgery else {}
+        self._before = self._before if swap is self._swap else {}
         for each in self._group:
-            each._surgery = surgery
+            each._swap = swap
 
     def _prepare(self, trainer: Any, module: Any, method: Method) -> None:
-        surgery = Surgery(method, module, self._given("target"), self._given("weights"))
+        swap = ModelSwap(method, module, self._given("target"), self._given("weights"))
         module.to(trainer.strategy.root_device)
         if (given := self._given("calibration")) is None:
-            given = network_inputs(trainer, module, surgery.original)
+            given = network_inputs(trainer, module, swap.original)
         with ranks.together():
-            ranks.agree([*surgery.original.parameters(), *surgery.original.buffers()])  # As DDP will, too late.
-            surgery.prepare(module, [given] if isinstance(given, Tensor) else given, self._given("example"))
-        self._adopt(surgery, method, "")
+            ranks.agree([*swap.original.parameters(), *swap.original.buffers()])  # As DDP will, too late.
+            swap.prepare(module, [given] if isinstance(given, Tensor) else given, self._given("example"))
+        self._adopt(swap, method, "")
         _copy_again(trainer, module)
 
     def _restore(self, trainer: Any, module: Any, method: Method, stored: dict[str, Any]) -> None:
-        surgery = Surgery.done_on(module) or Surgery(method, module, stored["target"], self._given("weights"))
-        self._adopt(surgery, method, "That checkpoint was made by", [name for name, _ in stored["methods"]])
-        surgery.restore(module, stored)
+        swap = ModelSwap.done_on(module) or ModelSwap(method, module, stored["target"], self._given("weights"))
+        self._adopt(swap, method, "That checkpoint was made by", [name for name, _ in stored["methods"]])
+        swap.restore(module, stored)
         _copy_again(trainer, module)
 
 

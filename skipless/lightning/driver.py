@@ -9,16 +9,16 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from skipless.lightning.optimisers import cancel_decay, take_in
+from skipless.lightning.optimisers import add_parameters, cancel_decay
+from skipless.lightning.recalibration import BatchNormRecalibration
 from skipless.lightning.sampling import labels_in
-from skipless.lightning.settling import Settling
 from skipless.methods.base import Method, undecayed
 
 
-class Driver:
+class MethodDriver:
     def __init__(self, method: Method, student: nn.Module, progress: Callable[[], float] = lambda: 0.0) -> None:
         self.method, self.student, self.progress = method, student, progress
-        self.settling: Settling | None = None  # Needless where the step size ends at zero.
+        self.recalibration: BatchNormRecalibration | None = None  # Needless where the step size ends at zero.
         self._undecayed = undecayed(student)
         self._stepped = -1
 
@@ -27,14 +27,17 @@ class Driver:
         """Add the method's parameters to the optimiser, and its loss to `training_step`."""
         like, step = next(self.student.parameters()), module.training_step
         self.method.to(like.device, like.dtype)
-        take_in(trainer.optimizers, module, self.student, self.method.extras)
+        add_parameters(trainer.optimizers, module, self.student, self.method.extras)
 
         @functools.wraps(step)
         def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
             if trainer.global_step != self._stepped:  # Once for all the batches that are accumulated.
                 self._stepped = trainer.global_step
                 self.method.step(self.progress())
-            with self.method.watching(self.student), self.settling.noting() if self.settling else nullcontext():
+            with (
+                self.method.watching(self.student),
+                self.recalibration.noting() if self.recalibration else nullcontext(),
+            ):
                 result = step(batch, *args, **kwargs)
             if result is None:
                 return None

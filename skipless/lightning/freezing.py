@@ -7,7 +7,7 @@ from torch import nn
 
 from skipless.errors import InputError
 from skipless.methods.base import Method
-from skipless.methods.part import Choice
+from skipless.methods.part import Decision
 from skipless.nn.blocks import PlainBlock
 from skipless.nn.fading import Fade
 from skipless.nn.norms import Norm
@@ -40,7 +40,7 @@ def freeze_like(original: nn.Module, student: nn.Module) -> None:
 
 def check_freezing(original: nn.Module, student: nn.Module, method: Method) -> None:
     """Raise if a student like this one could not leave alone just what is frozen, and still be of use."""
-    keeper = method.maker(Choice.SKIPS)
+    keeper = method.decider(Decision.SKIPS)
     for block in _rebuilt(original, student):
         name = block.path or "the network's blocks"
         if len(block.norms_learn) > 1 or len(block.others_learn) > 1:

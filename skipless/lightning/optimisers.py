@@ -8,7 +8,9 @@ from torch import nn, optim
 _KNOWN_DECAY = (optim.SGD, optim.Adam, optim.NAdam, optim.RAdam, optim.RMSprop)  # AdamW is an Adam.
 
 
-def take_in(optimisers: Sequence[optim.Optimizer], module: nn.Module, student: nn.Module, extras: nn.Module) -> None:
+def add_parameters(
+    optimisers: Sequence[optim.Optimizer], module: nn.Module, student: nn.Module, extras: nn.Module
+) -> None:
     groups = [group["params"] for optimiser in optimisers for group in optimiser.param_groups]
     held, current = {parameter for group in groups for parameter in group}, set(module.parameters())
     # A group of their own would not be known to the schedulers.

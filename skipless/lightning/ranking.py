@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 
-def void_scores(trainer: Any) -> None:
+def reset_best_scores(trainer: Any) -> None:
     """Let any later score beat those so far. A network scores best before its skips or channels have gone."""
     for callback in trainer.callbacks:
         kinds = {kind.__name__ for kind in type(callback).__mro__}  # Each of Lightning's two packages has its own.

@@ -12,24 +12,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from skipless.compress.allocation import Constraints, even_plan
+from skipless.compress.calibration import calibration_batches
+from skipless.compress.dynamic_ops import freeze_dynamic_ops
+from skipless.compress.plan import as_stored, blank_student, from_stored, written
+from skipless.compress.warm_start import dynamic_ops_to_freeze, warm_start
 from skipless.errors import InputError
-from skipless.graph.anatomy import Anatomy, dissect, no_skips
-from skipless.methods.dressing import dress, forget, recentre
-from skipless.methods.part import Choice, Part, Setting, Terms
+from skipless.methods.part import Decision, MethodContext, Part, Terms
+from skipless.methods.reparameterize import calibrate_batch_norm, reinitialise, reparameterize
 from skipless.methods.starts import chain_student, cut_student
-from skipless.methods.teaching import Tutor
-from skipless.narrowing.allocation import Chip, even_plan
-from skipless.narrowing.calibration import calibration_batches
-from skipless.narrowing.plan import as_stored, blank_student, from_stored, written
-from skipless.narrowing.stand_ins import with_stand_ins
-from skipless.narrowing.warm_start import stood_in_for, warm_start
+from skipless.methods.teacher_runner import TeacherRunner
 from skipless.nn.copying import standard_copy
 from skipless.nn.dirac import DiracConv2d
 from skipless.nn.fading import Fade, FadingBlock
 from skipless.nn.folding import folded_copy
 from skipless.nn.gradients import safe_gradients
-from skipless.nn.joints import Gate
 from skipless.nn.modes import looks_untrained
+from skipless.nn.nonlinearities import Gate
+from skipless.rewrite.block_graph import BlockGraph, extract_blocks, no_skips
 
 UNTRAINED = (
     "The teacher is untrained: its BatchNorm layers have seen no data. Load trained weights before fitting or "
@@ -62,14 +62,14 @@ class Method(Part):
         self.extras = nn.ModuleList()  # Trained beside the network, and not part of the result.
         self.plan: list[dict[str, Any]] = []  # As it is stored.
         self.logits: bool | None = None  # Whether the outputs are logits; None goes by whether there are labels.
-        self.chip, self.drop_gates = Chip(), False
+        self.constraints, self.drop_gates = Constraints(), False
         self.bare = False  # Leave a warm start's blocks without BatchNorm, for an optimiser that needs none.
         self.freeze: Callable[[nn.Module], Any] | None = None  # Sets which of a new student's weights may change.
         self._from_teacher = self._padded = self._teacher_untrained = False
         self.terms: Terms = {}  # Of the latest loss, without their gradients.
         self._recalled: dict[str, dict[str, Any]] = {}
         self.has_skips = False  # The student has, for good.
-        self._tutor: Tutor | None = None
+        self._teacher_runner: TeacherRunner | None = None
         self._guard: Any = nullcontext()
         self.check()
 
@@ -82,8 +82,8 @@ class Method(Part):
         return [part.name for part in self.parts]
 
     @property
-    def taught(self) -> bool:
-        return any(isinstance(part, Taught) for part in self.parts)
+    def distills(self) -> bool:
+        return any(isinstance(part, DistillationMethod) for part in self.parts)
 
     @property
     def scheduled(self) -> bool:
@@ -104,13 +104,13 @@ class Method(Part):
 
     @property
     def can_be_bare(self) -> bool:
-        return self.warm and not (self.maker(Choice.SKIPS) or self.maker(Choice.KERNELS))
+        return self.warm and not (self.decider(Decision.SKIPS) or self.decider(Decision.KERNELS))
 
-    def maker(self, choice: Choice) -> Method | None:
-        return next((part for part in self.parts if choice in part.makes), None)
+    def decider(self, choice: Decision) -> Method | None:
+        return next((part for part in self.parts if choice in part.decides), None)
 
     def check(self) -> None:
-        keeper = "init='dirac'" if self.init == "dirac" else getattr(self.maker(Choice.SKIPS), "name", None)
+        keeper = "init='dirac'" if self.init == "dirac" else getattr(self.decider(Decision.SKIPS), "name", None)
         if keeper and self.first_budget < 1:
             raise InputError(
                 f"{keeper} keeps the network's layers, so a budget of {self.budget:g} is too low. Give at least 1."
@@ -119,15 +119,15 @@ class Method(Part):
     def prepare(self, network: nn.Module, inputs: Iterable[Tensor]) -> nn.Module:
         """The network to train. `network` is left as it is; `inputs` are batches of what it takes."""
         teacher, untrained = self._teacher(network), looks_untrained(network)
-        if (self.taught or self.warm) and looks_untrained(teacher):
+        if (self.distills or self.warm) and looks_untrained(teacher):
             raise InputError(
-                UNTRAINED if self.taught else "The network is untrained. Load weights, or drop init='teacher'."
+                UNTRAINED if self.distills else "The network is untrained. Load weights, or drop init='teacher'."
             )
         if self.init == "auto":
-            self.init = "random" if untrained and not (self.taught and self.first_budget < 1) else "teacher"
+            self.init = "random" if untrained and not (self.distills and self.first_budget < 1) else "teacher"
             log.info("skipless: the network looks %s, so init=%r.", "untrained" if untrained else "trained", self.init)
         replaces = any(part.starts_from_teacher for part in self.parts)
-        self._from_teacher = self.warm and (untrained or (replaces and self.maker(Choice.SKIPS) is None))
+        self._from_teacher = self.warm and (untrained or (replaces and self.decider(Decision.SKIPS) is None))
         first = next(batches := iter(inputs), None)
         if first is None:
             raise InputError("There are no inputs to prepare the network on. Give at least one batch.")
@@ -153,10 +153,10 @@ class Method(Part):
         """The part of the layout that changes in training, such as the widths."""
         return {part.name: state for part in self.parts if (state := part.state())}
 
-    def take_states(self, states: dict[str, dict[str, Any]]) -> None:
+    def load_states(self, states: dict[str, dict[str, Any]]) -> None:
         for part in self.parts:
             if part.name in states:
-                part.take_state(states[part.name])
+                part.load_state(states[part.name])
 
     def restore(self, network: nn.Module, example: Tensor, layout: dict[str, Any]) -> nn.Module:
         """As `prepare`, to an earlier layout and with placeholder weights."""
@@ -166,23 +166,23 @@ class Method(Part):
 
     def build(
         self,
-        source: Anatomy,
-        teacher: Anatomy,
+        source: BlockGraph,
+        teacher: BlockGraph,
         inputs: Iterable[Tensor] | None,
         report: Callable[[float], None] = lambda _: None,
     ) -> nn.Module:
         """`prepare` for networks that are already taken apart; without `inputs`, `restore`."""
         batches = calibration_batches(source, inputs) if self.warm and inputs is not None else []
-        narrows = self.maker(Choice.SKIPS) is None and bool(batches or self.plan or self.first_budget < 1)
-        source = with_stand_ins(
-            source, batches, stood_in_for(self.drop_gates) if narrows else (Gate,) * self.drop_gates
+        narrows = self.decider(Decision.SKIPS) is None and bool(batches or self.plan or self.first_budget < 1)
+        source = freeze_dynamic_ops(
+            source, batches, dynamic_ops_to_freeze(self.drop_gates) if narrows else (Gate,) * self.drop_gates
         )
         student = self._start(source, batches, report)
         if not self.warm and not looks_untrained(source.model):
-            forget(student)
+            reinitialise(student)
         if not (self.warm and self.bare):
-            dress(student, self._dresser().unit, self.warm)
-            recentre(student, [x.to(source.dtype) for x in batches[:STATISTICS_BATCHES]])
+            reparameterize(student, self._reparameterizer().reparameterize_conv, self.warm)
+            calibrate_batch_norm(student, [x.to(source.dtype) for x in batches[:STATISTICS_BATCHES]])
         return self._attached(student, source, teacher)
 
     def step(self, progress: float) -> None:
@@ -206,34 +206,41 @@ class Method(Part):
     def watching(self, network: nn.Module) -> Iterator[None]:
         """Note what `loss` needs of the forward passes in this block."""
         self._guard = safe_gradients(network)
-        with self._guard, nullcontext() if self._tutor is None else self._tutor.watching(network), ExitStack() as stack:
+        with (
+            self._guard,
+            nullcontext() if self._teacher_runner is None else self._teacher_runner.watching(network),
+            ExitStack() as stack,
+        ):
             for part in self.parts:
                 stack.enter_context(part.watch())
             yield
 
     def loss(self, labels: Tensor | None = None) -> Tensor:
         """The method's own terms for the passes that were just watched."""
-        terms = {name: term for part in self.parts for name, term in part.own_terms().items()}
-        if self._tutor is not None:
+        terms = {name: term for part in self.parts for name, term in part.penalty_loss().items()}
+        if self._teacher_runner is not None:
             if self._teacher_untrained:
                 raise InputError(UNTRAINED)
-            passes = list(self._tutor.seen(labels, self.logits))
-            for part, seen in itertools.product(self.parts, passes):
+            passes = list(self._teacher_runner.pairs(labels, self.logits))
+            for part, pair in itertools.product(self.parts, passes):
                 part.turn = self.turn
                 with self._guard:
-                    terms |= {name: terms.get(name, 0) + term / len(passes) for name, term in part.lesson(seen).items()}
+                    terms |= {
+                        name: terms.get(name, 0) + term / len(passes)
+                        for name, term in part.distillation_loss(pair).items()
+                    }
             self.turn += 1
         self.terms = {name: term.detach() for name, term in terms.items()}
         return sum(terms.values(), torch.zeros(()))
 
     def total(self, task_loss: Tensor, labels: Tensor | None = None) -> Tensor:
         """The loss to step on: the task's, at the weight that the method gives it, and the method's own."""
-        task, own = math.prod(part.task_share() for part in self.parts) * task_loss, self.loss(labels)
+        task, own = math.prod(part.task_weight() for part in self.parts) * task_loss, self.loss(labels)
         self.terms["task"] = task.detach()
         return task + own
 
     def logs(self) -> dict[str, Tensor]:
-        return {name: value for part in self.parts for name, value in part.figures().items()}
+        return {name: value for part in self.parts for name, value in part.metrics().items()}
 
     def why_unfinished(self, network: nn.Module) -> str | None:
         return _skips_left(network) or next(filter(None, (part.unfinished() for part in self.parts)), None)
@@ -253,11 +260,11 @@ class Method(Part):
     def to(self, *args: Any, **kwargs: Any) -> None:
         """Move what the method holds outside the network, as `nn.Module.to` does."""
         held = [module for part in self.parts for module in part.held]
-        for module in (self.extras, *held, *([self._tutor.whole] if self._tutor else [])):
+        for module in (self.extras, *held, *([self._teacher_runner.whole] if self._teacher_runner else [])):
             module.to(*args, **kwargs)
 
     def _student(self, network: nn.Module, example: Tensor, inputs: Iterable[Tensor] | None) -> nn.Module:
-        source, teacher = self._anatomies(network, example)
+        source, teacher = self._block_graphs(network, example)
         self.has_skips = self.keeps_skips and bool(source.nodes)
         if not self.has_skips:
             return self.build(source, teacher, inputs)
@@ -268,31 +275,33 @@ class Method(Part):
             )
         student = standard_copy(network).to(source.dtype)
         if not self.warm and not looks_untrained(network):
-            forget(student)
+            reinitialise(student)
         return self._attached(student, source, teacher)
 
-    def _attached(self, student: nn.Module, source: Anatomy, teacher: Anatomy) -> nn.Module:
+    def _attached(self, student: nn.Module, source: BlockGraph, teacher: BlockGraph) -> nn.Module:
         if self.freeze is not None:
             self.freeze(student)
         kept = written(from_stored(self.plan, source))
-        setting = Setting(student.eval(), source, teacher, self.warm, kept, self.budget, self.chip)
-        places = {path: own for part in self.parts for path, own in part.attach(setting).items()}
+        context = MethodContext(student.eval(), source, teacher, self.warm, kept, self.budget, self.constraints)
+        places = {path: own for part in self.parts for path, own in part.attach(context).items()}
         for part in self.parts:
-            part.settle_in(setting, places.values())
-        self.take_states(self._recalled)
-        self._tutor = Tutor(teacher, places) if self.taught else None
+            part.after_attach(context, places.values())
+        self.load_states(self._recalled)
+        self._teacher_runner = TeacherRunner(teacher, places) if self.distills else None
         self.extras = nn.ModuleList(module for part in self.parts for module in part.added)
         return student
 
     def _teacher(self, network: nn.Module) -> nn.Module:
-        given = [part.teacher for part in self.parts if isinstance(part, Taught) and part.teacher is not None]
+        given = [
+            part.teacher for part in self.parts if isinstance(part, DistillationMethod) and part.teacher is not None
+        ]
         return given[0] if given else network
 
-    def _anatomies(self, network: nn.Module, example: Tensor) -> tuple[Anatomy, Anatomy]:
+    def _block_graphs(self, network: nn.Module, example: Tensor) -> tuple[BlockGraph, BlockGraph]:
         teacher = self._teacher(network)
         if teacher is network or self._from_teacher:
-            return (anatomy := dissect(teacher, example, may_be_plain=True)), anatomy
-        return dissect(network, example, may_be_plain=True), dissect(teacher, example, may_be_plain=True)
+            return (block_graph := extract_blocks(teacher, example, may_be_plain=True)), block_graph
+        return extract_blocks(network, example, may_be_plain=True), extract_blocks(teacher, example, may_be_plain=True)
 
     def _like(self, network: nn.Module, student: nn.Module) -> nn.Module:
         dtype = next(network.parameters()).dtype
@@ -303,10 +312,10 @@ class Method(Part):
                 module.train(modes[path])
         return student.to(dtype)
 
-    def _start(self, source: Anatomy, batches: list[Tensor], report: Callable[[float], None]) -> nn.Module:
-        keeper, budget = self.maker(Choice.SKIPS), self.first_budget
+    def _start(self, source: BlockGraph, batches: list[Tensor], report: Callable[[float], None]) -> nn.Module:
+        keeper, budget = self.decider(Decision.SKIPS), self.first_budget
         if not source.nodes and source.original is None:
-            if (self.maker(Choice.KERNELS) is None and self.names != ["cut"]) or (keeper and keeper.is_scheduled()):
+            if (self.decider(Decision.KERNELS) is None and self.names != ["cut"]) or (keeper and keeper.is_scheduled()):
                 raise no_skips(type(source.model).__name__)
             if budget < 1:
                 raise InputError("A network without skips keeps its layers. Give a budget of at least 1.")
@@ -314,21 +323,23 @@ class Method(Part):
         if keeper is not None:
             return keeper.start(source)
         if batches:
-            chip = replace(self.chip, splits=False) if self.resized else self.chip  # Groups would tie the widths.
-            plan, student = warm_start(source, budget, chip, batches, report)
+            constraints = (
+                replace(self.constraints, splits=False) if self.resized else self.constraints
+            )  # Groups would tie the widths.
+            plan, student = warm_start(source, budget, constraints, batches, report)
             self.plan = as_stored(plan)
             return student
         if budget < 1 and not self.plan:
-            self.plan = as_stored(even_plan(source, budget, self.chip))
+            self.plan = as_stored(even_plan(source, budget, self.constraints))
         return blank_student(source, from_stored(self.plan, source)) if self.plan else cut_student(source, self._padded)
 
-    def _dresser(self) -> Part:
-        own_kernels = (part for part in self.parts if type(part).unit is not Part.unit)
-        return self.maker(Choice.KERNELS) or self.maker(Choice.SKIPS) or next(own_kernels, self)
+    def _reparameterizer(self) -> Part:
+        own_kernels = (part for part in self.parts if type(part).reparameterize_conv is not Part.reparameterize_conv)
+        return self.decider(Decision.KERNELS) or self.decider(Decision.SKIPS) or next(own_kernels, self)
 
 
 @dataclass(eq=False)
-class Taught(Method):
+class DistillationMethod(Method):
     """A method with a teacher: by default a frozen copy of the network."""
 
     teacher: nn.Module | None = field(default=None, repr=False)

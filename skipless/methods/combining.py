@@ -7,8 +7,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from skipless.catalogue import CATALOGUE
-from skipless.errors import InputError, did_you_mean, some
-from skipless.methods.base import Method, Taught
+from skipless.errors import InputError, did_you_mean, name_list
+from skipless.methods.base import DistillationMethod, Method
 
 METHODS: dict[str, type[Method]] = {name: resolve_name(f"skipless.methods.{path}") for name, path in CATALOGUE.items()}
 
@@ -25,13 +25,13 @@ def combine(*methods: Method) -> Method:
     for one, other in itertools.combinations(parts, 2):
         if one.name == other.name:
             raise InputError(f"{one.name} is given twice. Give it once.")
-        if shared := sorted(choice.value for choice in one.makes & other.makes):
+        if shared := sorted(choice.value for choice in one.decides & other.decides):
             raise InputError(
                 f"{one.name} and {other.name} cannot be combined: each decides {' and '.join(shared)}. Keep one."
             )
     for one, other in itertools.permutations(parts, 2):
         one.check_beside(other)
-    _agreed("teacher", None, [part for part in parts if isinstance(part, Taught)])
+    _agreed("teacher", None, [part for part in parts if isinstance(part, DistillationMethod)])
     whole = _Combined(budget=_agreed("budget", 1.0, parts), init=_agreed("init", "auto", parts))
     whole.parts = parts
     whole.check()
@@ -41,7 +41,7 @@ def combine(*methods: Method) -> Method:
 def named(name: str, options: dict[str, Any]) -> Method:
     if name not in METHODS:
         near = did_you_mean(name, METHODS)
-        raise InputError(f"There is no method {name!r}. {near}Choose among {some(METHODS, 20)}.")
+        raise InputError(f"There is no method {name!r}. {near}Choose among {name_list(METHODS, 20)}.")
     check_options(name, options, [field.name for field in fields(METHODS[name]) if field.name != "teacher"])
     return METHODS[name](**options)
 
@@ -49,7 +49,7 @@ def named(name: str, options: dict[str, Any]) -> Method:
 def check_options(method: str, given: Iterable[str], known: list[str]) -> None:
     if unknown := sorted(set(given) - set(known)):
         near = did_you_mean(unknown[0], known)
-        raise InputError(f"{method} has no option {some(unknown)}. {near}It takes {some(known, 20)}.")
+        raise InputError(f"{method} has no option {name_list(unknown)}. {near}It takes {name_list(known, 20)}.")
 
 
 def from_specs(specs: Iterable[Spec], **shared: Any) -> Method:

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from skipless.graph.anatomy import Anatomy
 from skipless.methods.base import Method
-from skipless.methods.part import Choice
+from skipless.methods.part import Decision
 from skipless.methods.starts import cut_student
+from skipless.rewrite.block_graph import BlockGraph
 
 
 @dataclass(eq=False, kw_only=True)
 class Cut(Method):
     name = "cut"
-    makes = frozenset({Choice.SKIPS})
+    decides = frozenset({Decision.SKIPS})
 
-    def start(self, source: Anatomy) -> nn.Module:
+    def start(self, source: BlockGraph) -> nn.Module:
         return cut_student(source)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from skipless.methods.base import Method
-from skipless.methods.part import Choice
+from skipless.methods.part import Decision
 from skipless.nn.blocks import Unit
 from skipless.nn.dirac import DiracConv2d
 from skipless.nn.norms import new_norm, with_norm
@@ -14,9 +14,9 @@ from skipless.nn.norms import new_norm, with_norm
 @dataclass(eq=False, kw_only=True)
 class Dirac(Method):
     name = "dirac"
-    makes = frozenset({Choice.KERNELS})
+    decides = frozenset({Decision.KERNELS})
 
-    def unit(self, conv: nn.Conv2d, warm: bool) -> Unit:
+    def reparameterize_conv(self, conv: nn.Conv2d, warm: bool) -> Unit:
         if not warm:
             return DiracConv2d(conv), new_norm(conv)
         rescaled, norm = with_norm(conv)

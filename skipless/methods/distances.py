@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from skipless.nn.modes import tensors_in
-from skipless.scores import TEMPERATURE, divergence
+from skipless.tasks import TEMPERATURE, divergence
 
 
 def output_distance(output: Any, answer: Any, logits: bool, temperature: float = TEMPERATURE) -> Tensor:

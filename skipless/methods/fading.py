@@ -7,25 +7,27 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from skipless.graph.anatomy import Anatomy
 from skipless.methods.base import Method
-from skipless.methods.part import Choice
+from skipless.methods.part import Decision
 from skipless.methods.starts import branch_of
 from skipless.nn.fading import Fade, FadingBlock
+from skipless.rewrite.block_graph import BlockGraph
 
 
 @dataclass(eq=False, kw_only=True)
 class Fading(Method):
-    makes = frozenset({Choice.SKIPS})
+    decides = frozenset({Decision.SKIPS})
     needs_end = True
 
-    def faded(self, source: Anatomy, fade_for: Callable[[int], Fade]) -> nn.Module:
+    def faded(self, source: BlockGraph, fade_for: Callable[[int], Fade]) -> nn.Module:
         """The network as it is, each block with the Fade for its number of channels."""
         blocks = {}
         for path in source.nodes:
             block = source.block(path)
             fade = fade_for(len(block.shortcut.matrix)).to(block.shortcut.matrix)
-            blocks[path] = FadingBlock(branch_of(block, None), copy.deepcopy(block.shortcut), block.joints[-1], fade)
+            blocks[path] = FadingBlock(
+                branch_of(block, None), copy.deepcopy(block.shortcut), block.nonlinearities[-1], fade
+            )
         self.fades = list(dict.fromkeys(block.fade for block in blocks.values()))  # From the input side.
         return source.with_blocks(blocks)
 
@@ -42,7 +44,7 @@ class Fading(Method):
             fade.floor.fill_(1)
 
     @torch.no_grad()
-    def figures(self) -> dict[str, Tensor]:
+    def metrics(self) -> dict[str, Tensor]:
         alphas = torch.cat([fade.alpha for fade in self.fades]).float()
         return {"alpha": alphas.mean(), "alpha_min": alphas.min()}
 

@@ -2,22 +2,22 @@
 
 from dataclasses import dataclass
 
-from skipless.methods.base import Taught
+from skipless.methods.base import DistillationMethod
 from skipless.methods.distances import output_distance
-from skipless.methods.part import Choice, Positive, Share, Terms
-from skipless.methods.teaching import Seen
+from skipless.methods.part import Decision, Positive, Share, Terms
+from skipless.methods.teacher_runner import ForwardPair
 
 
 @dataclass(eq=False, kw_only=True)
-class KD(Taught):
+class KD(DistillationMethod):
     name = "kd"
-    makes = frozenset({Choice.OUTPUTS})
+    decides = frozenset({Decision.OUTPUTS})
 
     temperature: Positive = 4.0
     weight: Share = 0.9
 
-    def lesson(self, seen: Seen) -> Terms:
-        return {"kd": self.weight * output_distance(seen.output, seen.answer, seen.logits, self.temperature)}
+    def distillation_loss(self, pair: ForwardPair) -> Terms:
+        return {"kd": self.weight * output_distance(pair.output, pair.teacher_output, pair.logits, self.temperature)}
 
-    def task_share(self) -> float:
+    def task_weight(self) -> float:
         return 1 - self.weight

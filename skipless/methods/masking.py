@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 from torch.optim import Optimizer
 
+from skipless.compress.resizer import Change
 from skipless.errors import InputError
-from skipless.methods.part import Setting, Share
-from skipless.methods.reclaiming import Reclaiming
-from skipless.methods.rewiring import Change
+from skipless.methods.part import MethodContext, Share
+from skipless.methods.pruning import PruningMethod
 
 
 @dataclass(eq=False, kw_only=True)
-class MagnitudePruning(Reclaiming):
+class MagnitudePruning(PruningMethod):
     """Between two shares of the run, each layer's smallest weights are held at zero."""
 
     name = "magnitude-pruning"
@@ -33,9 +33,9 @@ class MagnitudePruning(Reclaiming):
                 f"{self.name} cannot have begin={self.begin:g} and until={self.until:g}. Give a later until."
             )
 
-    def settle_in(self, setting: Setting, watched: Collection[str]) -> None:
-        self.find_layers(setting, watched)
-        layers = [layer for layer in setting.student.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    def after_attach(self, context: MethodContext, watched: Collection[str]) -> None:
+        self.find_layers(context, watched)
+        layers = [layer for layer in context.student.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
         # The first layer and depthwise ones have few weights, and need them all.
         self.masked = [layer for layer in layers[1:] if layer.weight.shape[1] > 1 and layer.weight.requires_grad]
         self.notes, self.zeros = {"phase": "dense"}, list[Tensor]()
@@ -67,13 +67,13 @@ class MagnitudePruning(Reclaiming):
 
     def _drop_loose_channels(self, optimisers: Sequence[Optimizer]) -> bool:
         """Those with no inputs or no outputs left."""
-        wiring, changes = self.wiring, []
-        for layer in wiring.layers:
-            joined = wiring.weight(layer.members[0]).flatten(1).any(1) & (wiring.outgoing(layer) > 0)
+        resizer, changes = self.resizer, []
+        for layer in resizer.layers:
+            joined = resizer.weight(layer.members[0]).flatten(1).any(1) & (resizer.outgoing(layer) > 0)
             kept = joined.nonzero()[:, 0] if joined.any() else torch.arange(len(joined), device=joined.device)
             changes.append(Change(kept, len(kept)))
-        if narrower := [change.width for change in changes] != wiring.widths():
-            wiring.resize(changes, optimisers)
+        if narrower := [change.width for change in changes] != resizer.widths():
+            resizer.resize(changes, optimisers)
         return narrower
 
 

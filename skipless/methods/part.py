@@ -10,12 +10,12 @@ from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from skipless.compress.allocation import Constraints
 from skipless.errors import InputError
-from skipless.graph.anatomy import Anatomy
-from skipless.methods.dressing import normalised
-from skipless.methods.teaching import Places, Seen
-from skipless.narrowing.allocation import Chip
+from skipless.methods.reparameterize import normalised
+from skipless.methods.teacher_runner import BlockMap, ForwardPair
 from skipless.nn.blocks import Unit
+from skipless.rewrite.block_graph import BlockGraph
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -24,7 +24,7 @@ Init = Literal["auto", "teacher", "random", "dirac"]
 Terms = dict[str, Tensor]  # What is added to the loss, under the names that it is logged by.
 
 
-class Choice(Enum):
+class Decision(Enum):
     """Two methods that make the same choice cannot be combined."""
 
     SKIPS = "when the skips go"
@@ -33,14 +33,14 @@ class Choice(Enum):
 
 
 @dataclass(frozen=True)
-class Setting:
+class MethodContext:
     student: nn.Module
-    source: Anatomy  # What the student was made from.
-    teacher: Anatomy
+    source: BlockGraph  # What the student was made from.
+    teacher: BlockGraph
     warm: bool
     written: dict[str, tuple[int, ...]]  # The teacher's channels that a block gives out, if not all.
     budget: float
-    chip: Chip
+    constraints: Constraints
 
 
 @dataclass(eq=False, kw_only=True)
@@ -48,7 +48,7 @@ class Part:
     """The fields are a method's options, and their annotations are checked."""
 
     name: ClassVar[str]
-    makes: ClassVar[frozenset[Choice]] = frozenset()
+    decides: ClassVar[frozenset[Decision]] = frozenset()
     starts_from_teacher: ClassVar[bool] = False  # Even if the network has trained weights of its own.
     removes_skips: ClassVar[bool] = True
     resizes: ClassVar[bool] = False  # It meets the budget itself, from a student of at least the teacher's size.
@@ -76,19 +76,19 @@ class Part:
     def check_beside(self, other: Part) -> None:
         """Raise if the two cannot work together, for a reason other than a shared Choice."""
 
-    def start(self, source: Anatomy) -> nn.Module:
+    def start(self, source: BlockGraph) -> nn.Module:
         """For Choice.SKIPS: the student, with the weights of `source`."""
         raise NotImplementedError
 
-    def unit(self, conv: nn.Conv2d, warm: bool) -> Unit:
+    def reparameterize_conv(self, conv: nn.Conv2d, warm: bool) -> Unit:
         """What a block's convolution trains as."""
         return normalised(conv, warm)
 
-    def attach(self, setting: Setting) -> Places:
+    def attach(self, context: MethodContext) -> BlockMap:
         """Get ready to train this student, and name the blocks whose outputs `lesson` needs."""
         return {}
 
-    def settle_in(self, setting: Setting, watched: Collection[str]) -> None:
+    def after_attach(self, context: MethodContext, watched: Collection[str]) -> None:
         """After all have attached. `watched` are the student's blocks whose outputs some lesson needs."""
 
     def watch(self) -> AbstractContextManager[Any]:
@@ -105,26 +105,26 @@ class Part:
     def finish(self) -> None:
         """The run has had its whole length."""
 
-    def own_terms(self) -> Terms:
+    def penalty_loss(self) -> Terms:
         """Losses that need no data."""
         return {}
 
-    def lesson(self, seen: Seen) -> Terms:
+    def distillation_loss(self, pair: ForwardPair) -> Terms:
         """Losses that need the teacher."""
         return {}
 
-    def task_share(self) -> float:
+    def task_weight(self) -> float:
         """The weight of the task's own loss."""
         return 1.0
 
-    def figures(self) -> dict[str, Tensor]:
+    def metrics(self) -> dict[str, Tensor]:
         return {}
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint must hold beside the weights, in plain values."""
         return {}
 
-    def take_state(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: dict[str, Any]) -> None:
         """Go back to that, before the weights are loaded."""
 
     def unfinished(self) -> str | None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from skipless.errors import InputError
-from skipless.graph.anatomy import Anatomy
 from skipless.methods.fading import Fading
 from skipless.methods.part import NotNegative, Share, Terms
 from skipless.nn.fading import Fade
+from skipless.rewrite.block_graph import BlockGraph
 
 SNAP = 0.99  # An α that gets this far is 1 from then on.
 
@@ -39,7 +39,7 @@ class PhaseOut(Fading):
         if (self.per, self.schedule) == ("network", "blockwise"):
             raise InputError("phase-out cannot go block by block with one α for the network. Give per='block'.")
 
-    def start(self, source: Anatomy) -> nn.Module:
+    def start(self, source: BlockGraph) -> nn.Module:
         shared = Fade(1, self.multiplier)
         if self.per == "network":
             return self.faded(source, lambda _: shared)
@@ -60,14 +60,14 @@ class PhaseOut(Fading):
                 fade.learned.copy_(fade.alpha)
                 fade.multiplier.add_(fade.learned - 1, alpha=self.rate)
 
-    def own_terms(self) -> Terms:
+    def penalty_loss(self) -> Terms:
         if not self.multiplier:
             return {}
         gaps = torch.cat([fade.alpha for fade in self.fades]) - 1
         return {"constraint": (gaps * (self._multipliers() + self.damping / 2 * gaps)).sum()}
 
-    def figures(self) -> dict[str, Tensor]:
-        return super().figures() | ({"lambda": self._multipliers().float().mean()} if self.multiplier else {})
+    def metrics(self) -> dict[str, Tensor]:
+        return super().metrics() | ({"lambda": self._multipliers().float().mean()} if self.multiplier else {})
 
     def _multipliers(self) -> Tensor:
         return torch.cat([fade.multiplier for fade in self.fades])

@@ -6,7 +6,7 @@ from torch import nn
 
 from skipless.errors import InputError
 from skipless.methods.base import Method
-from skipless.methods.part import Choice
+from skipless.methods.part import Decision
 from skipless.nn.blocks import Unit
 from skipless.nn.branches import Branches, MergedBranches
 from skipless.nn.norms import new_norm, with_norm
@@ -15,7 +15,7 @@ from skipless.nn.norms import new_norm, with_norm
 @dataclass(eq=False, kw_only=True)
 class RepVGG(Method):
     name = "repvgg"
-    makes = frozenset({Choice.KERNELS})
+    decides = frozenset({Decision.KERNELS})
 
     quantisable: bool = False
     merged: bool = False
@@ -25,9 +25,9 @@ class RepVGG(Method):
         if self.merged and self.quantisable:
             raise InputError(f"{self.name} cannot be both merged and quantisable. Keep one.")
 
-    def unit(self, conv: nn.Conv2d, warm: bool) -> Unit:
+    def reparameterize_conv(self, conv: nn.Conv2d, warm: bool) -> Unit:
         if conv.kernel_size == (1, 1):
-            return super().unit(conv, warm)
+            return super().reparameterize_conv(conv, warm)
         if self.merged:
             rescaled, norm = with_norm(conv) if warm else (conv, new_norm(conv))
             return (MergedBranches.equal_to if warm else MergedBranches)(rescaled), norm

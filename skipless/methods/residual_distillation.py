@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skipless.graph.trace import computed, output_of, section
-from skipless.methods.base import Taught
+from skipless.methods.base import DistillationMethod
 from skipless.methods.distances import channels_last, output_distance, relative_square_error
-from skipless.methods.part import Setting, Terms
-from skipless.methods.teaching import Places, Seen, stage_ends
+from skipless.methods.part import MethodContext, Terms
+from skipless.methods.teacher_runner import BlockMap, ForwardPair, stage_ends
 from skipless.nn.blocks import Unit
 from skipless.nn.dirac import DiracConv2d
 from skipless.nn.modes import tensors_in
@@ -38,7 +38,7 @@ IMAGENET = Published(0.005, 60 / 120, 1e-4)
 
 
 @dataclass(eq=False, kw_only=True)
-class ResidualDistillation(Taught):
+class ResidualDistillation(DistillationMethod):
     """From trained weights it matches every block and adds KD; from random ones it is the paper's."""
 
     name = "residual-distillation"
@@ -46,12 +46,14 @@ class ResidualDistillation(Taught):
 
     feed_tails: bool = True
 
-    def unit(self, conv: nn.Conv2d, warm: bool) -> Unit:
-        return super().unit(conv, warm) if warm else (DiracConv2d(conv, normalised=False), new_norm(conv))
+    def reparameterize_conv(self, conv: nn.Conv2d, warm: bool) -> Unit:
+        return (
+            super().reparameterize_conv(conv, warm) if warm else (DiracConv2d(conv, normalised=False), new_norm(conv))
+        )
 
-    def attach(self, setting: Setting) -> Places:
-        teacher, places = setting.teacher, stage_ends(setting.teacher, setting.source, self.name)
-        self.ends, self.published = list(places), not setting.warm
+    def attach(self, context: MethodContext) -> BlockMap:
+        teacher, places = context.teacher, stage_ends(context.teacher, context.source, self.name)
+        self.ends, self.published = list(places), not context.warm
         graph, ends = teacher.graph, [teacher.nodes[path] for path in self.ends]
         self.recipe = CIFAR if next(computed(graph)).meta["shape"][-1] <= 64 else IMAGENET
         # A tail that also needs the input or earlier stages, as under a feature pyramid, takes the teacher's own.
@@ -62,56 +64,56 @@ class ResidualDistillation(Taught):
             self.added = nn.ModuleList(
                 nn.Sequential(nn.Conv2d(width, width, 1, bias=False), nn.BatchNorm2d(width)) for _ in range(fed + 1)
             ).to(next(teacher.model.parameters()))
-        elif teacher is setting.source.truth:
+        elif teacher is context.source.reference:
             places = {
-                path: path for path in teacher.nodes if not isinstance(setting.student.get_submodule(path), nn.Identity)
+                path: path for path in teacher.nodes if not isinstance(context.student.get_submodule(path), nn.Identity)
             }
-        self.written = {path: torch.tensor(kept) for path, kept in setting.written.items()}
+        self.written = {path: torch.tensor(kept) for path, kept in context.written.items()}
         return places
 
-    def lesson(self, seen: Seen) -> Terms:
-        return self._published(seen) if self.published else self._warm(seen)
+    def distillation_loss(self, pair: ForwardPair) -> Terms:
+        return self._published(pair) if self.published else self._warm(pair)
 
     def is_scheduled(self) -> bool:
         return self.published
 
-    def _published(self, seen: Seen) -> Terms:
+    def _published(self, pair: ForwardPair) -> Terms:
         fallen = (1 - math.cos(math.pi * min(1, self.progress / self.recipe.falling_share))) / 2
-        paths = [self._through_tail(stage, seen) for stage in range(len(self.held))]
-        finals = [*(final for final, _ in paths), seen.maps[self.ends[-1]]]
+        paths = [self._through_tail(stage, pair) for stage in range(len(self.held))]
+        finals = [*(final for final, _ in paths), pair.features[self.ends[-1]]]
         distances = [
-            (seen.wanted[self.ends[-1]].float() - r(final).float()).square().sum() / len(final)
+            (pair.teacher_features[self.ends[-1]].float() - r(final).float()).square().sum() / len(final)
             for r, final in zip(self.added, finals, strict=True)
         ]
         tasks = [
-            output_distance(y, seen.answer, False) if seen.labels is None else F.cross_entropy(y, seen.labels)
+            output_distance(y, pair.teacher_output, False) if pair.labels is None else F.cross_entropy(y, pair.labels)
             for _, y in paths
         ]
         eta = 1 + (self.recipe.final_eta - 1) * fallen
         terms = {"distance": eta * self.recipe.distance * torch.stack(distances).sum()}
         return terms | ({"tails": eta * torch.stack(tasks).sum()} if tasks else {})
 
-    def _warm(self, seen: Seen) -> Terms:
-        terms = {"outputs": OUTPUT_WEIGHT * output_distance(seen.output, seen.answer, seen.logits)}
+    def _warm(self, pair: ForwardPair) -> Terms:
+        terms = {"outputs": OUTPUT_WEIGHT * output_distance(pair.output, pair.teacher_output, pair.logits)}
         if tails := len(self.held):
             # One tail a step, on a few images, gives the same gradient on average for a fraction of the work.
-            few = math.ceil(len(seen.x) / TAIL_SHARE)
-            _, through = self._through_tail(self.turn % tails, seen, few)
-            answers = [y[:few] for y in tensors_in(seen.answer)]
-            terms["tails"] = OUTPUT_WEIGHT / tails * output_distance(through, answers, seen.logits)
-        self.written = {path: kept.to(seen.x.device) for path, kept in self.written.items()}
-        wanted = seen.wanted | {
-            path: channels_last(seen.wanted[path]).index_select(-1, kept).movedim(-1, 1)
+            few = math.ceil(len(pair.x) / TAIL_SHARE)
+            _, through = self._through_tail(self.turn % tails, pair, few)
+            answers = [y[:few] for y in tensors_in(pair.teacher_output)]
+            terms["tails"] = OUTPUT_WEIGHT / tails * output_distance(through, answers, pair.logits)
+        self.written = {path: kept.to(pair.x.device) for path, kept in self.written.items()}
+        wanted = pair.teacher_features | {
+            path: channels_last(pair.teacher_features[path]).index_select(-1, kept).movedim(-1, 1)
             for path, kept in self.written.items()
-            if path in seen.maps
+            if path in pair.features
         }
-        errors = torch.stack([relative_square_error(y, wanted[path]) for path, y in seen.maps.items()])
+        errors = torch.stack([relative_square_error(y, wanted[path]) for path, y in pair.features.items()])
         weights = torch.logspace(0, 1, len(errors), LAST_BLOCK_WEIGHT, device=errors.device)
         terms["blocks"] = (errors * weights).sum() / weights.sum()
         return {name: WARM_LOSS_SCALE * term for name, term in terms.items()}
 
-    def _through_tail(self, stage: int, seen: Seen, images: int | None = None) -> tuple[Tensor, Any]:
+    def _through_tail(self, stage: int, pair: ForwardPair, images: int | None = None) -> tuple[Tensor, Any]:
         """The teacher's last feature map and output when it goes on from the student's stage."""
-        inputs = [seen.x, *(seen.wanted[path] for path in self.ends[:stage]), seen.maps[self.ends[stage]]]
+        inputs = [pair.x, *(pair.teacher_features[path] for path in self.ends[:stage]), pair.features[self.ends[stage]]]
         # Copies, as a tail may begin in place.
         return self.held[stage](*(channels_last(x)[:images].clone().movedim(-1, 1) for x in inputs))

@@ -4,31 +4,33 @@ import copy
 
 from torch import nn
 
-from skipless.graph.anatomy import Anatomy
 from skipless.graph.trace import computed, layer, readers
 from skipless.nn.blocks import PlainBlock, ResidualBlock, Unit
 from skipless.nn.convs import bias_of, conv_with, dense_weight, is_centred, only_scales
-from skipless.nn.joints import Joint
+from skipless.nn.nonlinearities import Nonlinearity
 from skipless.nn.norms import norm_with
+from skipless.rewrite.block_graph import BlockGraph
 
 
-def cut_student(anatomy: Anatomy, padded: bool = False) -> nn.Module:
+def cut_student(block_graph: BlockGraph, padded: bool = False) -> nn.Module:
     """The network without its shortcuts."""
-    blocks = {path: anatomy.block(path) for path in anatomy.nodes}
-    return anatomy.with_blocks({path: branch_of(block, block.joints[-1], padded) for path, block in blocks.items()})
+    blocks = {path: block_graph.block(path) for path in block_graph.nodes}
+    return block_graph.with_blocks(
+        {path: branch_of(block, block.nonlinearities[-1], padded) for path, block in blocks.items()}
+    )
 
 
-def branch_of(block: ResidualBlock, last: Joint, padded: bool = False) -> PlainBlock:
+def branch_of(block: ResidualBlock, last: Nonlinearity, padded: bool = False) -> PlainBlock:
     """A copy of the branch. The 1×1 kernels that only stand for a BatchNorm become one again, unless `padded`."""
     copies = copy.deepcopy(block.convs)
     convs, norms = zip(*((_ungrouped(conv), None) if padded else _cheapest(conv) for conv in copies), strict=True)
-    return PlainBlock.of(convs, [*block.joints[:-1], last], norms)
+    return PlainBlock.of(convs, [*block.nonlinearities[:-1], last], norms)
 
 
-def chain_student(anatomy: Anatomy) -> nn.Module:
+def chain_student(block_graph: BlockGraph) -> nn.Module:
     """A network that has no skips, with each convolution and its BatchNorm as a plain block."""
-    student = anatomy.with_blocks({})
-    for node in computed(anatomy.graph):
+    student = block_graph.with_blocks({})
+    for node in computed(block_graph.graph):
         conv, path, after = layer(node), str(node.target), readers(node)
         if not (isinstance(conv, nn.Conv2d) and is_centred(conv)):
             continue

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from skipless.nn.convs import bias_of, conv_with, folded
 from skipless.nn.folding import Foldable
-from skipless.nn.joints import Joint, Scaler, parts_of
+from skipless.nn.nonlinearities import DynamicOp, Nonlinearity, layers_of
 from skipless.nn.norms import Norm, affine_of
 
 
@@ -55,12 +55,12 @@ class Shortcut(nn.Module):
 
 
 class ResidualBlock(nn.Module):
-    """A chain of convolutions with BatchNorm folded in, added to a shortcut. The last joint follows the add."""
+    """A chain of convolutions with BatchNorm folded in, added to a shortcut. The last nonlinearity follows the add."""
 
     def __init__(
         self,
         convs: list[nn.Conv2d],
-        joints: list[Joint],
+        nonlinearities: list[Nonlinearity],
         shortcut: Shortcut,
         signed_input: bool,
         input_size: tuple[int, int],
@@ -68,9 +68,11 @@ class ResidualBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.branch = nn.ModuleList(convs)
-        self.between = nn.ModuleList(nn.Identity() if joint is None else joint for joint in joints)
+        self.between = nn.ModuleList(
+            nn.Identity() if nonlinearity is None else nonlinearity for nonlinearity in nonlinearities
+        )
         self.shortcut = shortcut
-        self.sum = nn.Identity()  # Lets hooks see the value before the last joint.
+        self.sum = nn.Identity()  # Lets hooks see the value before the last nonlinearity.
         self.signed_input, self.input_size = signed_input, input_size
         self.sizes = sizes  # Pixels in the input and in each convolution's output.
 
@@ -79,14 +81,14 @@ class ResidualBlock(nn.Module):
         return [conv for conv in self.branch if isinstance(conv, nn.Conv2d)]
 
     @property
-    def joints(self) -> list[Joint]:
-        return [None if isinstance(joint, nn.Identity) else joint for joint in self.between]
+    def nonlinearities(self) -> list[Nonlinearity]:
+        return [None if isinstance(nonlinearity, nn.Identity) else nonlinearity for nonlinearity in self.between]
 
-    def preactivations(self, x: Tensor, past: tuple[type[Scaler], ...] = ()) -> list[Tensor]:
-        """Each convolution's output, after the scalers of the kinds in `past` that follow it at once; then the sum."""
+    def preactivations(self, x: Tensor, past: tuple[type[DynamicOp], ...] = ()) -> list[Tensor]:
+        """Each convolution's output, after the dynamic ops of the kinds in `past` that follow it at once; then the sum."""
         values, hidden = [], x
-        for conv, joint in zip(self.branch[:-1], self.joints, strict=False):
-            hidden, parts = conv(hidden), parts_of(joint)
+        for conv, nonlinearity in zip(self.branch[:-1], self.nonlinearities, strict=False):
+            hidden, parts = conv(hidden), layers_of(nonlinearity)
             while parts and isinstance(parts[0], past):
                 hidden = parts.pop(0)(hidden)
             values.append(hidden)
@@ -106,12 +108,19 @@ class PlainBlock(nn.Sequential, Foldable):
 
     @classmethod
     def of(
-        cls, convs: Iterable[nn.Module | None], joints: Iterable[Joint], norms: Iterable[nn.Module | None] = ()
+        cls,
+        convs: Iterable[nn.Module | None],
+        nonlinearities: Iterable[Nonlinearity],
+        norms: Iterable[nn.Module | None] = (),
     ) -> PlainBlock:
         layers: OrderedDict[str, nn.Module] = OrderedDict()
-        for number, (conv, norm, joint) in enumerate(zip_longest(convs, norms, joints), 1):
-            joint = nn.ReLU(inplace=bool(conv or norm)) if isinstance(joint, nn.ReLU) else copy.deepcopy(joint)
-            unit = {"plain": conv, "norm": norm, "joint": joint}
+        for number, (conv, norm, nonlinearity) in enumerate(zip_longest(convs, norms, nonlinearities), 1):
+            nonlinearity = (
+                nn.ReLU(inplace=bool(conv or norm))
+                if isinstance(nonlinearity, nn.ReLU)
+                else copy.deepcopy(nonlinearity)
+            )
+            unit = {"plain": conv, "norm": norm, "joint": nonlinearity}
             layers |= {f"{name}{number}": layer for name, layer in unit.items() if layer is not None}
         return cls(layers)
 
@@ -128,13 +137,13 @@ class PlainBlock(nn.Sequential, Foldable):
         return [layer for layer in self if isinstance(layer, nn.Conv2d)]
 
     @property
-    def joints(self) -> list[Joint]:
+    def nonlinearities(self) -> list[Nonlinearity]:
         return self._layers("joint")
 
     @torch.no_grad()
     def folded(self) -> PlainBlock:
         convs, norms = zip(*(_folded_unit(*unit) for unit in self.units()), strict=True)
-        return PlainBlock.of(convs, self.joints, norms).train(self.training)
+        return PlainBlock.of(convs, self.nonlinearities, norms).train(self.training)
 
 
 def _folded_unit(layer: nn.Module | None, norm: nn.Module | None) -> Unit:

@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from skipless.errors import InputError, gist
+from skipless.errors import InputError, first_line
 
 _REMOVERS: dict[type, Any] = {
     prune.BasePruningMethod: lambda module, hook: prune.remove(module, hook._tensor_name),
@@ -29,7 +29,7 @@ def standard_copy[M: nn.Module](model: M, replaced: dict[int, Any] | None = None
         model = copy.deepcopy(model, computed | (replaced or {}))
     except (RuntimeError, TypeError, copy.Error) as error:
         raise InputError(
-            f"{type(model).__name__} cannot be copied: {gist(error)}. Keep only layers, weights and settings in it."
+            f"{type(model).__name__} cannot be copied: {first_line(error)}. Keep only layers, weights and settings in it."
         ) from error
     for module in list(model.modules()):
         for hook in list(module._forward_pre_hooks.values()):

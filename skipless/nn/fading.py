@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from skipless.nn.blocks import PlainBlock, Shortcut
 from skipless.nn.convs import folded
 from skipless.nn.folding import Foldable
-from skipless.nn.joints import Joint, applied
+from skipless.nn.nonlinearities import Nonlinearity, activate
 from skipless.nn.norms import Norm, affine_of
 
 
@@ -37,19 +37,19 @@ class Fade(nn.Module):
 
 
 class _Sum(nn.Module):
-    def __init__(self, branch: PlainBlock, shortcut: Shortcut, last: Joint) -> None:
+    def __init__(self, branch: PlainBlock, shortcut: Shortcut, last: Nonlinearity) -> None:
         super().__init__()
         self.plain, self.skip, self.last = branch, shortcut, copy.deepcopy(last)
 
     def forward(self, x: Tensor) -> Tensor:
-        return applied(self.last, self.joined(self.plain(x), self.skip(x)))
+        return activate(self.last, self.joined(self.plain(x), self.skip(x)))
 
     def joined(self, branch: Tensor, shortcut: Tensor) -> Tensor:
         return branch + shortcut
 
 
 class FadingBlock(_Sum, Foldable):
-    def __init__(self, branch: PlainBlock, shortcut: Shortcut, last: Joint, fade: Fade) -> None:
+    def __init__(self, branch: PlainBlock, shortcut: Shortcut, last: Nonlinearity, fade: Fade) -> None:
         super().__init__(branch, shortcut, last)
         self.fade = fade
         self.skip_norm: nn.Module = nn.Identity()  # A projection gets a BatchNorm.
@@ -66,8 +66,10 @@ class FadingBlock(_Sum, Foldable):
         branch = self.plain.folded()
         if self.fade.done:
             convs, norms = zip(*branch.units(), strict=True)
-            *joints, own = branch.joints
-            return PlainBlock.of(convs, [*joints, self.last] if own is None else [*joints, own, self.last], norms)
+            *nonlinearities, own = branch.nonlinearities
+            return PlainBlock.of(
+                convs, [*nonlinearities, self.last] if own is None else [*nonlinearities, own, self.last], norms
+            )
         skip = copy.deepcopy(self.skip)
         mix = folded(skip.mix, *affine_of(self.skip_norm)) if isinstance(self.skip_norm, Norm) else skip.mix
         kept = (1 - self.fade.alpha).expand(mix.out_channels)

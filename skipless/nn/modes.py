@@ -27,7 +27,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def watching(modules: Iterable[nn.Module], see: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
+def forward_hooks(modules: Iterable[nn.Module], see: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
     """Call `see(module, inputs, output)` after each of these modules runs."""
     handles = [module.register_forward_hook(see) for module in modules]
     try:

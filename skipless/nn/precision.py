@@ -15,14 +15,14 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
-def quick_type(device: torch.device) -> torch.dtype:
+def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
 
 
-def quickly(device: torch.device) -> torch.autocast:
+def autocast_bfloat16(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, has_fast_bfloat16(device))
 
 
-def quick_copy[M: nn.Module](module: M, device: torch.device) -> M:
+def inference_copy[M: nn.Module](module: M, device: torch.device) -> M:
     """For running without gradients, where autocast would convert the weights again for every batch."""
-    return copy.deepcopy(module).eval().to(device, quick_type(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return copy.deepcopy(module).eval().to(device, fast_dtype(device), memory_format=torch.channels_last)  # type: ignore[call-overload]

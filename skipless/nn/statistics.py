@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skipless import ranks
-from skipless.nn.modes import evaluating, watching
+from skipless.nn.modes import evaluating, forward_hooks
 
 
 class Statistics(NamedTuple):
@@ -30,7 +30,7 @@ def channel_statistics(
         rows = [values.movedim(channels, -1).flatten(0, -2).float() for values in (inputs[0], output)]
         moments[layer].append([moment for values in rows for moment in (values.mean(0), values.square().mean(0))])
 
-    with evaluating(network), watching(layers, note):
+    with evaluating(network), forward_hooks(layers, note):
         for batch in batches:
             network(batch)
     statistics = {}
@@ -57,7 +57,7 @@ def patch_moments(
         rows = patches.unflatten(1, (x.shape[1], -1)).permute(0, 3, 2, 1).reshape(-1, features)
         moments[conv] = moments.get(conv, 0) + rows.T @ rows / (len(rows) * len(batches))
 
-    with evaluating(network), watching(centres, note):
+    with evaluating(network), forward_hooks(centres, note):
         for batch in batches:
             network(batch)
     return {conv: ranks.mean(moment) for conv, moment in moments.items()}

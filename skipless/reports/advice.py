@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skipless.errors import some
+from skipless.errors import name_list
 from skipless.reports.figures import Report
 
 HEADLINED = 3
@@ -86,11 +86,11 @@ def hardware_misses(report: Report) -> list[str]:
                 f"than --max-drop {limit:g}"
             )
     if target and target["misfits"]:
-        missed.append(f"the file does not fit {target['name']}: {some(target['misfits'], HEADLINED)}")
+        missed.append(f"the file does not fit {target['name']}: {name_list(target['misfits'], HEADLINED)}")
     if target and "npu" in report:
         chosen = report["npu"][target["checked"]]["best"]["chosen"]
         if chosen["cpu_operators"]:
-            missed.append(f"Vela leaves operators on the CPU: {some(chosen['cpu_operators'], 20)}")
+            missed.append(f"Vela leaves operators on the CPU: {name_list(chosen['cpu_operators'], 20)}")
         if target["sram_kib"] and chosen["sram_kib"] > target["sram_kib"]:
             asked = target["sram_kib"] == report.get("limits", {}).get("max_sram")
             limit = "--max-sram is" if asked else f"{target['name']} has"
@@ -114,7 +114,7 @@ def hardware_lines(report: Report) -> list[str]:
         lines.append(f"Every operator is one that {target['name']} takes.")
     if target and target["padded"]:
         lines.append(
-            f"{target['name']} pads channels to a multiple of {target['channel_step']}: {some(target['padded'])}."
+            f"{target['name']} pads channels to a multiple of {target['channel_step']}: {name_list(target['padded'])}."
         )
     if "teacher" in report.get("npu", {}):
         lines.append(_npu_line(report["npu"]))

@@ -10,7 +10,7 @@ import onnxruntime
 from skipless.deploy.export import Exported
 from skipless.deploy.structure import read_structure
 from skipless.deploy.timing import measure_latency
-from skipless.scores import Comparison
+from skipless.tasks import Comparison
 
 FORMAT_VERSION = 2
 REPORT_FILE, PAGE_FILE = "report.json", "report.html"

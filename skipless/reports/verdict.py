@@ -3,8 +3,8 @@
 import math
 import shlex
 
-from skipless.nn.joints import gates_left
 from skipless.nn.modes import EXACT
+from skipless.nn.nonlinearities import gates_left
 from skipless.reports.advice import advice, hardware_lines, hardware_misses
 from skipless.reports.figures import Report
 

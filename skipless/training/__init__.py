@@ -1,1 +1,1 @@
-"""The jobs behind the commands."""
+"""The trainer, its optimisers, checkpoints and devices."""

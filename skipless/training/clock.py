@@ -19,7 +19,7 @@ def seconds_in(text: str, option: str) -> float:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Duration:
     amount: float
     unit: Literal["seconds", "epochs"]
 
@@ -28,26 +28,26 @@ class Allowance:
 
 
 @dataclass
-class Spent:
+class Elapsed:
     seconds: float = 0.0
     epochs: float = 0.0
     steps: int = 0
     waiting_seconds: float = 0.0  # For data, as part of `seconds`.
 
-    def __add__(self, other: Spent) -> Spent:
-        return Spent(*(own + more for own, more in zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: Elapsed) -> Elapsed:
+        return Elapsed(*(own + more for own, more in zip(astuple(self), astuple(other), strict=True)))
 
-    def of(self, allowance: Allowance) -> float:
-        return self.seconds if allowance.unit == "seconds" else self.epochs
+    def of(self, duration: Duration) -> float:
+        return self.seconds if duration.unit == "seconds" else self.epochs
 
 
 @dataclass
 class Clock:
     """One schedule's stretch of a run: it began at `start`, and ends when `spent` reaches `end`."""
 
-    spent: Spent
-    start: Spent
-    end: Allowance
+    spent: Elapsed
+    start: Elapsed
+    end: Duration
 
     @property
     def progress(self) -> float:
@@ -56,7 +56,7 @@ class Clock:
         return 1 - left / length if left > 1e-9 and length > 0 else 1.0
 
     def tick(self, seconds: float, epochs: float, waiting_seconds: float = 0.0) -> None:
-        self.spent += Spent(seconds, epochs, 1, waiting_seconds)
+        self.spent += Elapsed(seconds, epochs, 1, waiting_seconds)
 
 
 class Stopwatch:

@@ -19,7 +19,7 @@ from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
 from skipless import ranks
-from skipless.errors import InputError, gist, some
+from skipless.errors import InputError, first_line, name_list
 from skipless.lightning.driver import spawns
 from skipless.nn.precision import has_fast_bfloat16
 from skipless.training.console import console
@@ -67,7 +67,7 @@ class Cluster:
     def take_place(self) -> None:
         """Check the options, and take this process's own device."""
         if self.precision not in (None, *PRECISIONS, *PRECISIONS.values()):
-            raise InputError(f"--precision {self.precision} is not supported. Give {some(PRECISIONS.values())}.")
+            raise InputError(f"--precision {self.precision} is not supported. Give {name_list(PRECISIONS.values())}.")
         if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
             raise InputError("--logger tensorboard needs TensorBoard. Run pip install 'skipless[tensorboard]'.")
         console.quiet = not self.leads
@@ -95,7 +95,7 @@ class Cluster:
             if type(strategy) is DDPStrategy and strategy.cluster_environment is not None:
                 strategy.cluster_environment.validate_settings(strategy.num_processes, self.nodes)
         except (ValueError, TypeError, RuntimeError, ImportError, MisconfigurationException) as error:
-            raise InputError(f"Lightning refuses {given}: {gist(error)}. Change those options.") from error
+            raise InputError(f"Lightning refuses {given}: {first_line(error)}. Change those options.") from error
         if type(strategy) not in (SingleDeviceStrategy, DDPStrategy) or spawns(strategy):
             raise InputError(
                 f"--strategy {self.strategy} is not supported, as each process needs the whole network and the whole "

@@ -9,44 +9,44 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skipless import ranks
-from skipless.checkpoint.progress import read_progress, write_progress
 from skipless.data.images import Images, Splits
-from skipless.nn.modes import watching
-from skipless.scores import accuracy
-from skipless.training import regimes
-from skipless.training.clock import Clock, Spent
+from skipless.nn.modes import forward_hooks
+from skipless.tasks import accuracy
+from skipless.training import optimizers
+from skipless.training.checkpoint import read_progress, write_progress
+from skipless.training.clock import Clock, Elapsed
 from skipless.training.console import say
-from skipless.training.course import Course
-from skipless.training.feed import Feed
 from skipless.training.hardware import logits_of
+from skipless.training.loader import TrainLoader
 from skipless.training.run_folder import Run
+from skipless.training.trainer import Trainer
 from skipless.zoo.heads import Head, set_head
 
-SHARE = 0.25  # Of the students' allowance, and on top of it.
+SHARE = 0.25  # Of the students' duration, and on top of it.
 GOOD_ENOUGH = 99.0
 
 
-def finetune(model: nn.Module, head: Head, splits: Splits, feed: Feed, run: Run) -> None:
+def finetune(model: nn.Module, head: Head, splits: Splits, loader: TrainLoader, run: Run) -> None:
     """Fit the new head on frozen features, then everything; keep whichever does better on held-out images."""
     path = run.checkpoint("teacher.pt")
     state = read_progress(path)
     if not state:
-        fit_head(model, head, splits.fit)
-        state = {"best": copy.deepcopy(model.state_dict()), "spent": asdict(Spent())}
+        fit_head(model, head, splits.train)
+        state = {"best": copy.deepcopy(model.state_dict()), "spent": asdict(Elapsed())}
     model.load_state_dict(state["best"])
     if "spent" not in state:
         return
     score, loss = _held_out(model, splits)
     say(f"Teacher with a new last layer: {score:.1f}% on held-out training images.")
     if score < GOOD_ENOUGH:
-        clock = Clock(Spent(**state["spent"]), Spent(), replace(run.allowance, amount=SHARE * run.allowance.amount))
+        clock = Clock(Elapsed(**state["spent"]), Elapsed(), replace(run.duration, amount=SHARE * run.duration.amount))
 
         def save(live: dict[str, Any]) -> None:
             stored = {"live": live["weights"], "optimiser": live["optimiser"], "spent": asdict(clock.spent)}
             write_progress(path, state | stored)
 
-        regime, logs = regimes.fine_tuning(splits.fit.small), run.new_log("teacher")
-        course = Course("Fine-tuning the teacher", model, None, regime, feed, clock, run.cluster, logs)
+        optimizer_config, logs = optimizers.fine_tuning(splits.train.small), run.new_log("teacher")
+        course = Trainer("Fine-tuning the teacher", model, None, optimizer_config, loader, clock, run.cluster, logs)
         course.run({"weights": state["live"], "optimiser": state["optimiser"]} if "live" in state else None, save)
         if not _held_out(model, splits)[1] < loss:
             model.load_state_dict(state["best"])
@@ -54,7 +54,7 @@ def finetune(model: nn.Module, head: Head, splits: Splits, feed: Feed, run: Run)
 
 
 def _held_out(model: nn.Module, splits: Splits) -> tuple[float, float]:
-    logits, labels = logits_of(model, splits.choose)
+    logits, labels = logits_of(model, splits.val)
     assert labels is not None
     return accuracy(logits, labels), F.cross_entropy(logits, labels).item()
 
@@ -62,7 +62,7 @@ def _held_out(model: nn.Module, splits: Splits) -> tuple[float, float]:
 def fit_head(model: nn.Module, head: Head, images: Images) -> None:
     images = images.part(slice(10_000 if images.small else 2_000))
     seen: list[Tensor] = []
-    with watching([head], lambda _, inputs, __: seen.append(inputs[0].reshape(*inputs[0].shape[:2], -1).mean(2))):
+    with forward_hooks([head], lambda _, inputs, __: seen.append(inputs[0].reshape(*inputs[0].shape[:2], -1).mean(2))):
         _, labels = logits_of(model, images)
     assert labels is not None
     features = torch.cat(seen)

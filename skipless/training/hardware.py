@@ -40,13 +40,13 @@ def say_device() -> None:
     say(f"Device: {device_name()}.")
 
 
-def placed(network: nn.Module) -> nn.Module:
+def to_device(network: nn.Module) -> nn.Module:
     return network.to(best_device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def logits_of(network: nn.Module, images: Images) -> tuple[Tensor, Tensor | None]:
     """The network's float32 outputs for these images, and their labels."""
-    with evaluating(placed(network)):
+    with evaluating(to_device(network)):
         (logits,), labels = outputs_of([lambda x: network(x.to(best_device())).cpu()], images)
     return ranks.first((logits, labels))
 

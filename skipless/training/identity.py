@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from skipless.checkpoint.manifest import describe
-from skipless.data.sources import Source
+from skipless.data.sources import DataSource
 from skipless.graph.trace import trace
 from skipless.nn.folding import folded_copy
+from skipless.serialization.manifest import describe
 from skipless.zoo.models import ModelOptions
 
 SINCE_FORMAT_3 = CONTENT, ARCHITECTURE, WEIGHTS = "set of images under the same names", "architecture", "weights file"
 SAMPLED_FILES, SAMPLED_BYTES = 16, 2**20
 
 
-def data_identity(source: Source | None) -> dict[str, Any]:
+def data_identity(source: DataSource | None) -> dict[str, Any]:
     """The data may move, but not change its pictures or its splits."""
     return {"set of images": source and _digest(_names(source)), CONTENT: source and _digest(_sample(source))}
 
@@ -47,7 +47,7 @@ def _digest(parts: Iterable[bytes]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _names(source: Source) -> Iterator[bytes]:
+def _names(source: DataSource) -> Iterator[bytes]:
     """The pictures' names and classes as JSON, a piece at a time."""
     for opening, part in ((b"[[", source.train), (b"], [", source.validation)):
         yield opening
@@ -58,7 +58,7 @@ def _names(source: Source) -> Iterator[bytes]:
     yield b"]]"
 
 
-def _sample(source: Source) -> Iterator[bytes]:
+def _sample(source: DataSource) -> Iterator[bytes]:
     for part in (source.train, source.validation):
         for file in filter(None, map(part.file, range(0, len(part), 1 + len(part) // SAMPLED_FILES))):
             with suppress(OSError), file.open("rb") as opened:

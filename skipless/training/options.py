@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from skipless.constraints import Constraints
+from skipless.commands.exporter import Exporter
 from skipless.data.images import Images
 from skipless.methods.combining import Spec
-from skipless.training import regimes
-from skipless.training.clock import Allowance
+from skipless.targets.limits import TargetLimits
+from skipless.training import optimizers
+from skipless.training.clock import Duration
 from skipless.training.cluster import Cluster
-from skipless.training.feed import Feed
-from skipless.training.shipping import Shipping
+from skipless.training.loader import TrainLoader
 from skipless.zoo.models import ModelOptions
 
 
@@ -19,12 +19,12 @@ class RunOptions:
     model: ModelOptions
     data: str | None = None
     out: Path | None = None
-    allowance: Allowance | None = None  # None: that of the resumed run, else ten minutes.
+    duration: Duration | None = None  # None: that of the resumed run, else ten minutes.
     resume: bool = False
     seed: int = 0
     flip: bool = True
     methods: tuple[str, ...] = ()
-    shipping: Shipping = field(default_factory=Shipping)
+    exporter: Exporter = field(default_factory=Exporter)
     cluster: Cluster = field(default_factory=Cluster)
     batch_size: int | None = None
     budget: float | None = None
@@ -33,8 +33,10 @@ class RunOptions:
     def specs(self) -> list[Spec]:
         return [(name, {}) for name in self.methods]
 
-    def feed(self, images: Images, mirror: bool, published: bool = False) -> Feed:
-        return Feed(images, self.batch_size or regimes.batch_size(images.small, published), self.flip and mirror)
+    def loader(self, images: Images, mirror: bool, published: bool = False) -> TrainLoader:
+        return TrainLoader(
+            images, self.batch_size or optimizers.batch_size(images.small, published), self.flip and mirror
+        )
 
 
 @dataclass(frozen=True)
@@ -50,5 +52,5 @@ class DistillOptions(RunOptions):
     command: str = "distill"  # Or "convert", which takes no gradient steps.
 
     @property
-    def constraints(self) -> Constraints:
-        return Constraints(self.shipping.target, self.max_sram)
+    def constraints(self) -> TargetLimits:
+        return TargetLimits(self.exporter.target, self.max_sram)

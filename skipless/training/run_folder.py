@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from skipless import ranks
-from skipless.errors import InputError, gist
+from skipless.errors import InputError, first_line
 from skipless.files import RUNS, check_writable, fresh_folder, locked, write_json
-from skipless.training.clock import Allowance
+from skipless.training.clock import Duration
 from skipless.training.cluster import Cluster
 from skipless.training.console import say
 from skipless.training.hardware import say_device
@@ -21,13 +21,13 @@ from skipless.training.options import RunOptions
 
 FORMAT_VERSION = 3
 SETTINGS_FILE = "run.json"
-DEFAULT_ALLOWANCE = Allowance(600, "seconds")
+DEFAULT_DURATION = Duration(600, "seconds")
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    allowance: Allowance
+    duration: Duration
     cluster: Cluster
 
     @property
@@ -46,7 +46,7 @@ class Run:
     def shared(self) -> Iterator[Run]:
         """Start the other ranks, and give them the first one's run. They end with the block."""
         with self.cluster.launched():
-            yield Run(*ranks.first((self.folder, self.allowance)), self.cluster)
+            yield Run(*ranks.first((self.folder, self.duration)), self.cluster)
 
 
 def check_out(options: RunOptions) -> None:
@@ -73,24 +73,24 @@ def check_out(options: RunOptions) -> None:
 def opened_run(options: RunOptions, identity: dict[str, Any]) -> Iterator[Run]:
     """Make or reopen the folder. `identity` is what a resumed run must share with the first."""
     if not options.cluster.leads:
-        yield Run(Path(), DEFAULT_ALLOWANCE, options.cluster)
+        yield Run(Path(), DEFAULT_DURATION, options.cluster)
         return
     folder = options.out or (_earlier_runs(options)[-1] if options.resume else _fresh_folder(options))
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         check_out(options)  # Another run may have finished here meanwhile.
         identity = json.loads(json.dumps(identity))
-        allowance = options.allowance or DEFAULT_ALLOWANCE
+        duration = options.duration or DEFAULT_DURATION
         if (folder / SETTINGS_FILE).exists():
             earlier = _earlier_allowance(folder, identity)
-            allowance = options.allowance or earlier
+            duration = options.duration or earlier
         for leftover in folder.rglob(".*.partial"):
             leftover.unlink()
         write_json(
             folder / SETTINGS_FILE,
-            {"format_version": FORMAT_VERSION, "identity": identity, "allowance": asdict(allowance)},
+            {"format_version": FORMAT_VERSION, "identity": identity, "allowance": asdict(duration)},
         )
-        run = Run(folder, allowance, options.cluster)
+        run = Run(folder, duration, options.cluster)
         say_device()
         try:
             yield run
@@ -108,18 +108,18 @@ def stored_identity(folder: Path) -> dict[str, Any]:
     return _stored_settings(folder)[1] if (folder / SETTINGS_FILE).exists() else {}
 
 
-def _stored_settings(folder: Path) -> tuple[int, dict[str, Any], Allowance]:
+def _stored_settings(folder: Path) -> tuple[int, dict[str, Any], Duration]:
     try:
         stored = json.loads((folder / SETTINGS_FILE).read_text(encoding="utf-8"))
-        return stored["format_version"], stored["identity"], Allowance(**stored["allowance"])
+        return stored["format_version"], stored["identity"], Duration(**stored["allowance"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"{folder / SETTINGS_FILE} is damaged ({gist(error)}). Start again with a new --out."
+            f"{folder / SETTINGS_FILE} is damaged ({first_line(error)}). Start again with a new --out."
         ) from error
 
 
-def _earlier_allowance(folder: Path, identity: dict[str, Any]) -> Allowance:
-    version, earlier, allowance = _stored_settings(folder)
+def _earlier_allowance(folder: Path, identity: dict[str, Any]) -> Duration:
+    version, earlier, duration = _stored_settings(folder)
     if version > FORMAT_VERSION:
         raise InputError(f"A newer skipless made {folder}. Upgrade to resume it.")
     if version == 1:
@@ -135,7 +135,7 @@ def _earlier_allowance(folder: Path, identity: dict[str, Any]) -> Allowance:
                 f"The run in {folder} was made with a different {name}{values}. Resume it with the same command, or "
                 "give a new --out."
             )
-    return allowance
+    return duration
 
 
 def _earlier_runs(options: RunOptions) -> list[Path]:

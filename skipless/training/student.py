@@ -10,54 +10,54 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from skipless.checkpoint.progress import read_progress, write_progress
-from skipless.checkpoint.versions import first_layout
+from skipless.compress.allocation import Constraints
 from skipless.data.images import Images
-from skipless.graph.anatomy import Anatomy
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.methods.base import Method
 from skipless.methods.combining import Spec, from_specs
-from skipless.methods.part import Choice
-from skipless.narrowing.allocation import Chip
+from skipless.methods.part import Decision
 from skipless.nn.folding import folded_copy
-from skipless.scores import Comparison, compare, divergence
-from skipless.training import regimes
-from skipless.training.clock import Allowance, Clock, Spent
+from skipless.rewrite.block_graph import BlockGraph
+from skipless.serialization.migrations import first_layout
+from skipless.tasks import Comparison, compare, divergence
+from skipless.training import optimizers
+from skipless.training.checkpoint import read_progress, write_progress
+from skipless.training.clock import Clock, Duration, Elapsed
 from skipless.training.console import progress_bar, say
-from skipless.training.course import Course, with_extras
-from skipless.training.feed import Feed
-from skipless.training.hardware import best_device, logits_of, placed
+from skipless.training.hardware import best_device, logits_of, to_device
+from skipless.training.loader import TrainLoader
 from skipless.training.run_folder import Run
+from skipless.training.trainer import Trainer, with_extras
 
 
 @dataclass(frozen=True)
-class Lesson:
+class SearchContext:
     """What all the students of a run share."""
 
-    anatomy: Anatomy
+    block_graph: BlockGraph
     methods: list[Spec]
     init: str
-    feed: Feed
+    loader: TrainLoader
     choose: Images
     answers: Tensor  # The teacher's logits on `choose`.
     run: Run
     seed: int
-    chip: Chip
+    chip: Constraints
     drop_gates: bool
 
 
 class Student:
     """Everything that `--resume` needs is in `state`, which is written as one file."""
 
-    def __init__(self, lesson: Lesson, budget: float) -> None:
+    def __init__(self, lesson: SearchContext, budget: float) -> None:
         self.lesson, self.budget, self.title = lesson, budget, f"Student at {budget:g}×"
         self.path = lesson.run.checkpoint(f"student-{budget:g}.pt")
-        self.state: dict[str, Any] = read_progress(self.path) or {"spent": asdict(Spent()), "candidates": []}
+        self.state: dict[str, Any] = read_progress(self.path) or {"spent": asdict(Elapsed()), "candidates": []}
 
     @property
-    def spent(self) -> Spent:
-        return Spent(**self.state["spent"])
+    def spent(self) -> Elapsed:
+        return Elapsed(**self.state["spent"])
 
     @property
     def score(self) -> Comparison | None:
@@ -68,45 +68,49 @@ class Student:
         method, trained = self._rebuilt()
         return method.convert(trained.network)
 
-    def learn(self, share: float, elsewhere: Spent) -> None:
-        """Start if need be, then train on `share` of what is left of the run's allowance."""
-        allowance = self.lesson.run.allowance
-        if self.state.get("finished") == asdict(allowance):
+    def learn(self, share: float, elsewhere: Elapsed) -> None:
+        """Start if need be, then train on `share` of what is left of the run's duration."""
+        duration = self.lesson.run.duration
+        if self.state.get("finished") == asdict(duration):
             return
         torch.manual_seed(self.lesson.seed + self.spent.steps)
         if "best" not in self.state:
             self._start()
-        start = Spent(**self.state["live"]["start"]) if "live" in self.state else self.spent
-        left = allowance.amount - (elsewhere + start).of(allowance)
-        end = replace(allowance, amount=start.of(allowance) + share * left)
-        if "live" in self.state or left > 0.01 * allowance.amount:
+        start = Elapsed(**self.state["live"]["start"]) if "live" in self.state else self.spent
+        left = duration.amount - (elsewhere + start).of(duration)
+        end = replace(duration, amount=start.of(duration) + share * left)
+        if "live" in self.state or left > 0.01 * duration.amount:
             self._train(start, end)
         if self.score is None:  # Its skips or channels never went, as it had no steps or they diverged.
             method, trained = self._rebuilt()
             method.end()
-            self._offer(method, trained, "with its skips cut" if method.maker(Choice.SKIPS) else "pruned at once")
+            self._offer(method, trained, "with its skips cut" if method.decider(Decision.SKIPS) else "pruned at once")
         self.state.pop("live", None)
-        self._save(finished=asdict(allowance))
+        self._save(finished=asdict(duration))
 
     def _start(self) -> None:
         method, began = self._method(), time.perf_counter()
         with progress_bar(f"{self.title}, {'warm start' if method.warm else 'start'}") as show:
-            network = method.build(self.lesson.anatomy, self.lesson.anatomy, self.lesson.feed.calibration(), show)
+            network = method.build(
+                self.lesson.block_graph, self.lesson.block_graph, self.lesson.loader.calibration(), show
+            )
         self.state["start_seconds"] = time.perf_counter() - began
-        self.state["layout"], trained = method.layout(), placed(with_extras(network, method))
+        self.state["layout"], trained = method.layout(), to_device(with_extras(network, method))
         if method.why_unfinished(network):
             self.state["best"] = {"weights": copy.deepcopy(trained.state_dict()), "divergence": math.inf}
         else:
             self._offer(method, trained, "untrained")
         self._save()
 
-    def _train(self, start: Spent, end: Allowance) -> None:
+    def _train(self, start: Elapsed, end: Duration) -> None:
         (method, trained), clock = self._rebuilt(), Clock(self.spent, start, end)
         curve = self.state.setdefault("curve", [])
-        feed = self.lesson.feed
-        regime = regimes.default_regime(method, feed.images.small, feed.batch_size)
+        loader = self.lesson.loader
+        optimizer_config = optimizers.default_optimizer(method, loader.images.small, loader.batch_size)
         where = (self.lesson.run.cluster, self.lesson.run.new_log(self.path.stem))
-        course = Course(f"{self.title}, training", trained.network, method, regime, feed, clock, *where, curve)
+        course = Trainer(
+            f"{self.title}, training", trained.network, method, optimizer_config, loader, clock, *where, curve
+        )
 
         def save(live: dict[str, Any]) -> None:
             self._save(spent=asdict(clock.spent), live={"start": asdict(clock.start), **live})
@@ -117,7 +121,9 @@ class Student:
             say(f"{self.title}: the loss stopped being finite, so the earlier weights stay.")
             return
         before = self.state["best"]["weights"]
-        self._offer(method, trained, f"after {clock.spent.epochs:.1f} epochs at step size {course.regime.lr:.1e}")
+        self._offer(
+            method, trained, f"after {clock.spent.epochs:.1f} epochs at step size {course.optimizer_config.lr:.1e}"
+        )
         if method.bare:
             # Over a few hundred steps, noise can outweigh what was learnt; half the way has a quarter of its harm.
             with torch.no_grad():
@@ -137,14 +143,14 @@ class Student:
             {
                 "budget": self.budget,
                 "macs_ratio": graph_cost(trace(folded_copy(trained.network), example)).macs
-                / self.lesson.anatomy.cost.macs,
+                / self.lesson.block_graph.cost.macs,
                 "weights": when,
                 "divergence": distance,
                 "drop": score.drop,
                 "agreement": score.agreement,
             }
         )
-        if labels is not None and not method.taught:
+        if labels is not None and not method.distills:
             distance = F.cross_entropy(logits, labels).nan_to_num(1e9).item()
         if "best" not in self.state or distance < self.state["best"]["divergence"]:
             weights = copy.deepcopy(trained.state_dict())
@@ -154,14 +160,14 @@ class Student:
     def _method(self) -> Method:
         method = from_specs(self.lesson.methods, init=self.lesson.init, budget=self.budget)
         method.logits, method.bare = True, method.can_be_bare
-        method.chip, method.drop_gates = self.lesson.chip, self.lesson.drop_gates
+        method.constraints, method.drop_gates = self.lesson.constraints, self.lesson.drop_gates
         return method
 
     def _rebuilt(self) -> tuple[Method, Any]:
         method = self._method()
         method.recall(self.state.get("layout") or first_layout(self.lesson.init, self.state.get("plan", [])))
-        trained = placed(with_extras(method.build(self.lesson.anatomy, self.lesson.anatomy, None), method))
-        method.take_states(self.state["best"].get("parts", {}))
+        trained = to_device(with_extras(method.build(self.lesson.block_graph, self.lesson.block_graph, None), method))
+        method.load_states(self.state["best"].get("parts", {}))
         trained.load_state_dict(self.state["best"]["weights"])
         return method, trained
 

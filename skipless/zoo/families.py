@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from skipless.errors import InputError, did_you_mean, some
+from skipless.errors import InputError, did_you_mean, name_list
 from skipless.zoo.design import Design
 
 _A = {"layout": "imagenet", "depth": 50, "block": "bottleneck", "shortcut": "projection", "stem": "7x7"}
@@ -48,7 +48,7 @@ def design_of(name: str) -> Design:
     family, given = _parsed(name)
     if unknown := [part for part in given if part not in Design.model_fields]:
         near = did_you_mean(unknown[0], Design.model_fields)
-        raise InputError(f"There is no part {unknown[0]!r}. {near}The parts are {some(Design.model_fields, 30)}.")
+        raise InputError(f"There is no part {unknown[0]!r}. {near}The parts are {name_list(Design.model_fields, 30)}.")
     try:
         design = Design.model_validate(FAMILIES[family] | given)
     except ValidationError as error:

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from skipless.checkpoint.weights import load_weights, read_weights, weights_for
 from skipless.data.preprocessing import IMAGENET, Preprocessing, for_channels
-from skipless.data.sources import Source
+from skipless.data.sources import DataSource
 from skipless.errors import InputError
 from skipless.graph.trace import check_runs, trace
 from skipless.nn.copying import standard_copy
 from skipless.nn.modes import looks_untrained
+from skipless.serialization.weights import load_weights, read_weights, weights_for
 from skipless.zoo.heads import Head, count_outputs, find_head, reset_head
-from skipless.zoo.names import Built, build, is_factory, is_in_zoo, is_run
+from skipless.zoo.names import NamedModel, build, is_factory, is_in_zoo, is_run
 
 USUAL_SIZE = 224
 
@@ -56,7 +56,7 @@ class Classifier:
         return {"preprocessing": self.preprocessing.as_dict(), "classes": self.classes}
 
 
-def open_model(options: ModelOptions, source: Source | None, pretrained: bool) -> Classifier:
+def open_model(options: ModelOptions, source: DataSource | None, pretrained: bool) -> Classifier:
     if options.weights is None:
         downloads = pretrained and not is_factory(options.name)
         built = build(options.name, pretrained, None if downloads else options.num_classes)
@@ -74,7 +74,7 @@ def has_weights(options: ModelOptions) -> bool:
     return options.weights is not None or is_run(options.name)
 
 
-def open_teacher(options: ModelOptions, source: Source | None) -> Classifier:
+def open_teacher(options: ModelOptions, source: DataSource | None) -> Classifier:
     """As `open_model`, refusing one that has never been trained."""
     teacher = open_model(options, source, pretrained=True)
     # A factory that loads its own weights gives the same ones twice.
@@ -107,7 +107,7 @@ def _differs(one: nn.Module, other: nn.Module) -> bool:
     return not all(torch.equal(a, b.to(a)) for a, b in zip(one.parameters(), other.parameters(), strict=True))
 
 
-def _with_weights(options: ModelOptions, path: Path) -> Built:
+def _with_weights(options: ModelOptions, path: Path) -> NamedModel:
     stored = read_weights(path)
     built = build(options.name, False, options.num_classes)
     weights = weights_for(built.model, stored, path)
@@ -121,7 +121,7 @@ def _with_weights(options: ModelOptions, path: Path) -> Built:
     return built
 
 
-def _preprocessing(options: ModelOptions, built: Built, source: Source | None) -> Preprocessing:
+def _preprocessing(options: ModelOptions, built: NamedModel, source: DataSource | None) -> Preprocessing:
     channels = next((conv.in_channels for conv in built.model.modules() if isinstance(conv, nn.Conv2d)), 3)
     channels = 1 if channels == 1 else 3
     if options.channels not in (None, channels):

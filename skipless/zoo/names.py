@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from skipless.checkpoint.store import MODEL_FILE, load_with_about
-from skipless.errors import InputError, gist, some
+from skipless.errors import InputError, first_line, name_list
+from skipless.serialization.store import MODEL_FILE, load_with_about
 from skipless.zoo.chains import DIRACNET, REPVGG, diracnet, repvgg
 from skipless.zoo.families import FAMILIES, design_of, is_family
 from skipless.zoo.residual import ResNet
@@ -28,24 +28,24 @@ FORMS = "a timm name, torchvision:NAME, a zoo name such as cifar_resnet20, file.
 
 
 @dataclass
-class Built:
+class NamedModel:
     model: nn.Module
     preprocessing: dict[str, Any] = field(default_factory=dict)  # The fields that the model's configuration states.
     classes: list[str] | None = None
 
 
-def build(name: str, pretrained: bool, classes: int | None = None) -> Built:
+def build(name: str, pretrained: bool, classes: int | None = None) -> NamedModel:
     """The named model, with `classes` outputs if that is given, else with its published weights if `pretrained`."""
     options = {} if classes is None else {"num_classes": classes}
     if is_in_zoo(name):
         design = design_of(name) if is_family(name) else None
         model, side = (ResNet(design, classes), design.side) if design else (CHAINS[name.lower()](**options), 224)
-        return Built(model, {"size": (side, side), "crop_fraction": 0.875 if side == 224 else 1.0})
+        return NamedModel(model, {"size": (side, side), "crop_fraction": 0.875 if side == 224 else 1.0})
     if name.startswith("torchvision:"):
         return _torchvision(name.removeprefix("torchvision:"), pretrained, options)
     if is_run(name):
         model, about = load_with_about(name)
-        return Built(model, about.get("preprocessing", {}), about.get("classes"))
+        return NamedModel(model, about.get("preprocessing", {}), about.get("classes"))
     if is_factory(name):
         return _factory(name, options)
     return _timm(name, pretrained, options)
@@ -63,7 +63,7 @@ def is_factory(name: str) -> bool:
     return ":" in name and not name.startswith(("torchvision:", "hf-hub:", "local-dir:")) and not is_run(name)
 
 
-def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
+def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> NamedModel:
     import timm
 
     known = {*timm.list_models(), *timm.list_pretrained()}
@@ -84,10 +84,10 @@ def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
         "resize": {"squash": "stretch", "border": "letterbox"}.get(config.get("crop_mode"), "crop"),
     }
     names = config.get("label_names") or (_imagenet_ids() if config["num_classes"] == 1000 else None)
-    return Built(model, preprocessing, names if not options else None)
+    return NamedModel(model, preprocessing, names if not options else None)
 
 
-def _torchvision(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
+def _torchvision(name: str, pretrained: bool, options: dict[str, Any]) -> NamedModel:
     from torchvision import models
 
     if name not in models.list_models(models):
@@ -103,30 +103,32 @@ def _torchvision(name: str, pretrained: bool, options: dict[str, Any]) -> Built:
         "crop_fraction": preset.crop_size[0] / preset.resize_size[0] if pretrained else 0.875,
         "interpolation": preset.interpolation.value,
     }
-    return Built(model, preprocessing, None if options else _imagenet_ids())
+    return NamedModel(model, preprocessing, None if options else _imagenet_ids())
 
 
-def _factory(name: str, options: dict[str, Any]) -> Built:
+def _factory(name: str, options: dict[str, Any]) -> NamedModel:
     home, _, attribute = name.rpartition(":")
     try:
         module = _import_file(Path(home)) if home.lower().endswith(".py") else _import_module(home)
     except (Exception, SystemExit) as error:
-        raise InputError(f"Cannot import {home}: {gist(error)}. MODEL is {FORMS}.") from error
+        raise InputError(f"Cannot import {home}: {first_line(error)}. MODEL is {FORMS}.") from error
     factory = getattr(module, attribute, None)
     if not callable(factory):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise InputError(f"{home} has no function or class called {attribute}. It defines {some(own, 8) or 'none'}.")
+        raise InputError(
+            f"{home} has no function or class called {attribute}. It defines {name_list(own, 8) or 'none'}."
+        )
     try:
         takes_classes = "num_classes" in inspect.signature(factory).parameters
         model = factory if isinstance(factory, nn.Module) else factory(**options if takes_classes else {})
     except Exception as error:
         raise InputError(
-            f"{name}() failed: {gist(error)}. Give a factory that needs no arguments, or only --num-classes."
+            f"{name}() failed: {first_line(error)}. Give a factory that needs no arguments, or only --num-classes."
         ) from error
     if not isinstance(model, nn.Module):
         raise InputError(f"{name}() returned {type(model).__name__}. The factory must return a torch.nn.Module.")
     config = getattr(model, "pretrained_cfg", {})
-    return Built(model, {key: config[key] for key in ("mean", "std") if key in config})
+    return NamedModel(model, {key: config[key] for key in ("mean", "std") if key in config})
 
 
 def _import_module(name: str) -> Any:
@@ -150,7 +152,7 @@ def _downloading(name: str, create: Callable[[], Any]) -> Any:
         return create()
     except Exception as error:
         raise InputError(
-            f"Cannot get pretrained weights for {name}: {gist(error)}. Give them with --weights FILE."
+            f"Cannot get pretrained weights for {name}: {first_line(error)}. Give them with --weights FILE."
         ) from error
 
 
@@ -162,4 +164,4 @@ def _imagenet_ids() -> list[str]:
 
 def _unknown(name: str, known: list[str]) -> InputError:
     near = difflib.get_close_matches(name.lower(), known, 4)
-    return InputError(f"Unknown model {name}. {f'Did you mean {some(near)}? ' if near else ''}MODEL is {FORMS}.")
+    return InputError(f"Unknown model {name}. {f'Did you mean {name_list(near)}? ' if near else ''}MODEL is {FORMS}.")

@@ -66,9 +66,11 @@ class _Parts:
     def transition(self, channels: int) -> Chain:
         """Between two stages whose blocks do not stride."""
         kind = self.design.downsampling
-        shrinking: Chain = [("pool", nn.AvgPool2d(2))] if kind == "pool" else _blur(channels) if kind == "blur" else []
-        mixing = self.conv(channels, channels, 1, 1 if shrinking else 2) if self.design.block == "dense" else []
-        return mixing + shrinking
+        prune_in_rounds: Chain = (
+            [("pool", nn.AvgPool2d(2))] if kind == "pool" else _blur(channels) if kind == "blur" else []
+        )
+        mixing = self.conv(channels, channels, 1, 1 if prune_in_rounds else 2) if self.design.block == "dense" else []
+        return mixing + prune_in_rounds
 
     def block(self, inputs: int, hidden: int, outputs: int, stride: int, share: float) -> Block:
         """`share` is how much of the network's depth it ends."""

@@ -1,0 +1,1 @@
+"""`skipless compare` and its recipes."""

@@ -1,0 +1,1 @@
+"""What each public function does, from checking its input to writing its files."""

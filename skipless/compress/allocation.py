@@ -1,0 +1,287 @@
+"""Spending a budget: of all the ways to merge, delete and size the blocks, the one with the least expected error."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+
+from skipless.compress.plan import (
+    BlockPlan,
+    Plan,
+    block_cost,
+    gated_levels,
+    plan_block,
+    starts_depthwise,
+    tied_group_size,
+    unit_of,
+    writes_of,
+)
+from skipless.errors import InputError
+from skipless.graph.cost import Cost, graph_cost, live_values
+from skipless.graph.trace import readers, sources
+from skipless.nn.blocks import ResidualBlock
+from skipless.rewrite.block_graph import BlockGraph
+
+STREAM = 1.6  # Between two blocks, so many channels for each hidden one are enough.
+
+Shape = tuple[tuple[str, ...], bool]  # The blocks of a group, and whether it is split.
+Curve = tuple[list[int], list[float]]  # Rising widths, and the error that the group adds at each.
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What the hardware asks of a student."""
+
+    channel_step: int = 1
+    width_step: int = 1  # For layers at least twice as wide.
+    sram_kib: float | None = None  # For any layer's input and output in INT8.
+    splits: bool = True  # It runs a convolution in two groups well.
+    ceilings: bool = True  # It can clip each channel at a value of its own.
+    peak_activations: float = math.inf  # Blocks are narrowed towards so many live values, as far as they can be.
+
+
+@dataclass(frozen=True)
+class ErrorCurves:
+    curves: Mapping[Shape, Curve]
+    deleted: Mapping[str, float] = field(default_factory=dict)
+    measured_at: Mapping[str, int] = field(default_factory=dict)  # Each block's MACs when it was measured.
+    extrapolation_penalty: float = (
+        0.0  # A curve is surest there; this much error is added for twice those MACs, or for none.
+    )
+
+    def extrapolation_penalties(self, paths: tuple[str, ...], macs: np.ndarray) -> np.ndarray:
+        usual = sum(self.measured_at.get(path, 1) for path in paths)
+        return self.extrapolation_penalty * len(paths) * (macs / usual - 1) ** 2
+
+
+@dataclass(frozen=True)
+class _Options:
+    """For one run of blocks: its groups by rising width, or none if it is deleted."""
+
+    length: int
+    groups: list[BlockPlan | None]
+    errors: np.ndarray
+    costs: np.ndarray  # MACs and parameters, as shares of what may be spent.
+
+
+def even_plan(block_graph: BlockGraph, budget: float, constraints: Constraints) -> Plan:
+    """With nothing measured: each block stays, with a share of the budget like its share of the teacher."""
+    curves: dict[Shape, Curve] = {}
+    for path in block_graph.nodes:
+        block, widths = block_graph.block(path), list(widths_for(block_graph, (path,), False, constraints))
+        share = sum(conv.weight.numel() * size for conv, size in zip(block.convs, block.sizes[1:], strict=True))
+        macs = [block_cost(block_graph, plan_block(block_graph, (path,), width)).macs for width in widths]
+        curves[(path,), False] = widths, [share**3 / cost**2 for cost in macs]
+    return best_plan(block_graph, budget, constraints, ErrorCurves(curves))
+
+
+def feasible(block_graph: BlockGraph, budgets: list[float], constraints: Constraints) -> list[float]:
+    """Those of these rising budgets that can be met."""
+    for number, budget in enumerate(budgets):
+        with suppress(InputError):
+            even_plan(block_graph, budget, constraints)
+            return budgets[number:]
+    return []
+
+
+def best_plan(block_graph: BlockGraph, budget: float, constraints: Constraints, errors: ErrorCurves) -> Plan:
+    """A price on MACs and parameters makes the blocks' choices independent; the least price that fits is searched."""
+    rest, teacher = graph_cost(block_graph.graph), block_graph.cost
+    room = np.array([budget * teacher.macs - rest.macs, budget * teacher.parameters - rest.parameters])
+    starting = _options(
+        block_graph, constraints, errors, peak_allowed(block_graph, budget, constraints), np.maximum(room, 1)
+    )
+
+    def spent(picks: list[tuple[_Options, int]]) -> np.ndarray:
+        plan = _joined(block_graph, picks)
+        costs = [block_cost(block_graph, *pair) for pair in zip(plan, writes_of(plan), strict=True)]
+        return np.array([sum(cost.macs for cost in costs), sum(cost.parameters for cost in costs)])
+
+    scale = sum(np.ptp(options.errors) for here in starting for options in here) + 1e-30
+    fitting = []
+    for weight in (0.0, 0.05, 0.15, 0.3, 0.5, 0.7, 0.9):
+        prices, (low, high) = np.array([1 - weight, weight]) * scale, (-25.0, 25.0)
+        picks = _cheapest(starting, prices * math.exp(high))
+        for _ in range(16):
+            trial = _cheapest(starting, prices * math.exp(middle := (low + high) / 2))
+            picks, low, high = (trial, low, middle) if (spent(trial) <= room).all() else (picks, middle, high)
+        fitting += [picks] if (spent(picks) <= room).all() else []
+    if not fitting:
+        raise _too_low(block_graph, budget, rest, spent(picks), constraints)
+    picks = min(fitting, key=lambda picks: sum(options.errors[index] for options, index in picks))
+    growing = set(range(len(picks)))
+    while growing := {place for place in growing if picks[place][1] + 1 < len(picks[place][0].groups)}:
+        place = max(growing, key=lambda place: _worth(*picks[place]))
+        wider = [(options, index + (at == place)) for at, (options, index) in enumerate(picks)]
+        picks, growing = (wider, growing) if (spent(wider) <= room).all() else (picks, growing - {place})
+    return _joined(block_graph, picks)
+
+
+def widths_for(block_graph: BlockGraph, paths: tuple[str, ...], split: bool, constraints: Constraints) -> Iterator[int]:
+    """The widths worth having, up to every hidden channel of the teacher and the whole input."""
+    first_block = block_graph.block(paths[0])
+    levels, inputs, unit = (
+        range(starts_depthwise(first_block), len(first_block.convs) - 1),
+        first_block.convs[0].in_channels,
+        unit_of(first_block),
+    )
+    if not levels:
+        yield 1
+        return
+    own = sum(block_graph.block(path).convs[levels[-1]].out_channels for path in paths)
+    most = min(own, inputs) if split else max(own, inputs) + inputs if gated_levels(first_block) else own + inputs
+    step = math.lcm(step_for(own, constraints), unit)
+    width = step if step <= most else unit
+    while width <= max(most, unit):
+        yield width * (1 + split)
+        coarse = math.lcm(step, _vector_step(width))
+        width += coarse - width % coarse
+
+
+def step_for(channels: int, constraints: Constraints) -> int:
+    return math.lcm(constraints.channel_step, constraints.width_step if channels >= 2 * constraints.width_step else 1)
+
+
+def _vector_step(channels: int) -> int:
+    """Vector units work on channels in fours, eights and sixteens."""
+    return 1 if channels < 8 else 4 if channels < 32 else 8 if channels < 512 else 16
+
+
+def can_split(block_graph: BlockGraph, path: str) -> bool:
+    block = block_graph.block(path)
+    dense = len(block.convs) == 3 and not (starts_depthwise(block) or tied_group_size(block, 1) or gated_levels(block))
+    middle = block.convs[:2][-1]
+    return dense and middle.kernel_size != (1, 1) and middle.in_channels == middle.out_channels
+
+
+def can_join(block_graph: BlockGraph, first: str, before: str, path: str) -> bool:
+    """Whether the block at `path` can merge into a group that runs from `first` to `before`."""
+    first_block, block = block_graph.block(first), block_graph.block(path)
+
+    def outline(each: ResidualBlock) -> list[object]:
+        convs = [
+            (conv.kernel_size, conv.dilation, tied_group_size(each, level)) for level, conv in enumerate(each.convs)
+        ]
+        return [convs, each.sizes[1:], list(map(repr, each.nonlinearities))]
+
+    return (
+        readers(block_graph.nodes[before]) == [block_graph.nodes[path]]
+        and can_delete(block_graph, path)
+        and len(first_block.convs) > 1
+        and outline(block) == outline(first_block)
+        and not (starts_depthwise(first_block) or starts_depthwise(block) or first_block.between.state_dict())
+    )
+
+
+def can_delete(block_graph: BlockGraph, path: str) -> bool:
+    block = block_graph.block(path)
+    return not block.shortcut.mixes and block.sizes[0] == block.sizes[-1]
+
+
+def peak_allowed(block_graph: BlockGraph, budget: float, constraints: Constraints) -> float:
+    """The most values that a layer may hold."""
+    cap = math.inf if constraints.sram_kib is None else 1024 * constraints.sram_kib
+    name, most = max(live_values(block_graph.graph), key=lambda layer: layer[1] * (layer[0] not in block_graph.nodes))
+    if most > cap and name not in block_graph.nodes:
+        raise _over_sram(name, most, constraints)
+    return min(cap, constraints.peak_activations, block_graph.cost.peak_activations if budget <= 1 else math.inf)
+
+
+def _options(
+    block_graph: BlockGraph, constraints: Constraints, errors: ErrorCurves, peak: float, room: np.ndarray
+) -> list[list[_Options]]:
+    """What can start at each block."""
+    starting: dict[str, list[_Options]] = {path: [] for path in block_graph.nodes}
+    narrowable = _narrowable(block_graph)
+    for (paths, split), curve in errors.curves.items():
+        if split and not constraints.splits:
+            continue
+        groups, costs, widths = list[BlockPlan](), list[tuple[int, int]](), list[int]()
+        for width in widths_for(block_graph, paths, split, constraints):
+            block_plan = plan_block(block_graph, paths, width, split)
+            if (live := block_cost(block_graph, block_plan).peak_activations) > peak and (
+                groups or split or len(paths) > 1
+            ):
+                break
+            if constraints.sram_kib is not None and live > 1024 * constraints.sram_kib:
+                raise _over_sram(paths[0], live, constraints)
+            first_block, wanted = block_graph.block(paths[0]), math.ceil(STREAM * max(block_plan.widths, default=1))
+            step = math.lcm(step_for(wanted, constraints), _vector_step(wanted))
+            stream = step * math.ceil(wanted / step)
+            if paths[0] in narrowable.values() and stream < first_block.convs[0].in_channels:
+                block_plan = replace(block_plan, reads=stream)
+            # The next group decides how much this one writes; a neighbour of the same width is assumed.
+            narrow = paths[-1] in narrowable and stream < first_block.convs[-1].out_channels
+            cost = block_cost(block_graph, block_plan, stream if narrow else None)
+            groups, costs, widths = [*groups, block_plan], [*costs, (cost.macs, cost.parameters)], [*widths, width]
+        if groups:
+            expected = np.interp(widths, *curve) + errors.extrapolation_penalties(paths, np.array(costs)[:, 0])
+            starting[paths[0]].append(_Options(len(paths), list(groups), expected, np.array(costs) / room))
+    for path, error in errors.deleted.items():
+        starting[path].append(
+            _Options(1, [None], error + errors.extrapolation_penalties((path,), np.zeros(1)), np.zeros((1, 2)))
+        )
+    return list(starting.values())
+
+
+def _narrowable(block_graph: BlockGraph) -> dict[str, str]:
+    """Each block that may give out fewer channels, with the one block that reads it. Stages end as the teacher's do."""
+    pairs = {}
+    for stage in block_graph.stages():
+        for path, after in pairwise(stage):
+            blocks = block_graph.block(path), block_graph.block(after)
+            dense = all(len(block.convs) > 1 for block in blocks) and not starts_depthwise(blocks[1])
+            if dense and readers(block_graph.nodes[path]) == [block_graph.nodes[after]]:
+                pairs[path] = after
+    return pairs
+
+
+def _cheapest(starting: list[list[_Options]], prices: np.ndarray) -> list[tuple[_Options, int]]:
+    best: list[tuple[float, list[tuple[_Options, int]]]] = [(0.0, [])]  # From the last block backwards.
+    for here in reversed(starting):
+        choices = []
+        for options in here:
+            totals = options.errors + options.costs @ prices
+            index, (later, picks) = int(totals.argmin()), best[-options.length]
+            choices.append((totals[index] + later, [(options, index), *picks]))
+        best.append(min(choices, key=lambda choice: choice[0]))
+    return best[-1][1]
+
+
+def _joined(block_graph: BlockGraph, picks: list[tuple[_Options, int]]) -> Plan:
+    plan: Plan = []
+    for options, index in picks:
+        if (block_plan := options.groups[index]) is not None:
+            direct = plan and sources(block_graph.nodes[block_plan.paths[0]]) == [block_graph.nodes[plan[-1].paths[-1]]]
+            plan.append(block_plan if direct or not block_plan.reads else replace(block_plan, reads=None))
+    return plan
+
+
+def _worth(options: _Options, index: int) -> float:
+    """The error that the next width saves, for what it costs."""
+    extra = (options.costs[index + 1] - options.costs[index]).sum()
+    return (options.errors[index] - options.errors[index + 1]) / (extra + 1e-12)
+
+
+def _too_low(
+    block_graph: BlockGraph, budget: float, rest: Cost, least: np.ndarray, constraints: Constraints
+) -> InputError:
+    ratio = max(
+        (rest.macs + least[0]) / block_graph.cost.macs, (rest.parameters + least[1]) / block_graph.cost.parameters
+    )
+    smallest = "one channel" if constraints.channel_step == 1 else f"the target's {constraints.channel_step} channels"
+    gated = block_graph.gates
+    return InputError(
+        f"A budget of {budget:g} cannot hold {smallest} a layer{' and all that the gates read' if gated else ''}. "
+        f"Give at least {math.ceil(1000 * ratio) / 1000:g}{', or --drop-gates' if gated else ''}."
+    )
+
+
+def _over_sram(name: str, values: int, constraints: Constraints) -> InputError:
+    return InputError(
+        f"{name} needs {values / 1024:,.1f} KiB however narrow the blocks are, and --max-sram is {constraints.sram_kib:g}. "
+        "Raise it, give a smaller --input-size, or name a --target with a compiler, which can work in stripes."
+    )

@@ -1,0 +1,170 @@
+"""The shape of a student: which blocks merge or go, how wide each layer is, and what that costs."""
+
+import math
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from skipless.graph.cost import Cost
+from skipless.nn.blocks import PlainBlock, ResidualBlock
+from skipless.nn.convs import conv_with, is_depthwise
+from skipless.nn.nonlinearities import Gate, contains, reindex
+from skipless.rewrite.block_graph import BlockGraph
+from skipless.rewrite.exact import exact_block
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    """Neighbouring teacher blocks that become one plain block, which takes the last one's place."""
+
+    paths: tuple[str, ...]
+    widths: tuple[int, ...]  # Of the hidden layers.
+    groups: tuple[int, ...]  # Of each convolution.
+    carries: int | None = None  # How many of a hidden layer's channels carry the input, if the shape fixes that.
+    reads: int | None = None  # How many channels it takes from the group before, if not all.
+    inputs: tuple[int, ...] = ()  # Which of the teacher's those are, once it is fitted.
+
+
+Plan = list[BlockPlan]  # A block that is in no group is deleted.
+
+
+def as_stored(plan: Plan) -> list[dict[str, Any]]:
+    return [asdict(block_plan) for block_plan in plan]
+
+
+def from_stored(stored: list[dict[str, Any]], block_graph: BlockGraph) -> Plan:
+    plan = []
+    for block_plan in stored:
+        if "width" in block_plan:  # Formats 1 and 2: one width, and no groups.
+            depth = len(block_graph.block(block_plan["paths"][0]).convs)
+            block_plan = {
+                "paths": block_plan["paths"],
+                "widths": [block_plan["width"]] * (depth - 1),
+                "groups": [1] * depth,
+            }
+        plan.append(
+            BlockPlan(**{key: tuple(value) if isinstance(value, list) else value for key, value in block_plan.items()})
+        )  # type: ignore[arg-type]
+    return plan
+
+
+def written(plan: Plan) -> dict[str, tuple[int, ...]]:
+    """The teacher's channels that a block gives out, for those that do not give all."""
+    return {block_plan.paths[-1]: after.inputs for block_plan, after in pairwise(plan) if after.reads}
+
+
+def starts_depthwise(first_block: ResidualBlock) -> bool:
+    """Whether the first convolution stays depthwise, with a carry beside each of its channels."""
+    first, *later = first_block.convs
+    cheap = first.kernel_size != (1, 1) or (len(later) > 1 and later[0].kernel_size == (1, 1))
+    return bool(later) and is_depthwise(first) and cheap and not contains(first_block.nonlinearities[0], Gate)
+
+
+def tied_group_size(first_block: ResidualBlock, level: int) -> int:
+    """If this hidden convolution keeps its groups, and so the channels of the layer before, the size of one; else 0."""
+    conv = first_block.convs[level]
+    inner = int(starts_depthwise(first_block)) < level < len(first_block.convs) - 1
+    return conv.in_channels // conv.groups if inner and conv.groups > 1 and conv.in_channels == conv.out_channels else 0
+
+
+def unit_of(first_block: ResidualBlock) -> int:
+    """Hidden channels are kept or dropped in runs of this many."""
+    return math.lcm(*(tied_group_size(first_block, level) or 1 for level in range(len(first_block.convs))))
+
+
+def gated_levels(first_block: ResidualBlock) -> set[int]:
+    """The hidden layers that keep all of the teacher's channels, as a gate reads them."""
+    levels = {
+        level for level, nonlinearity in enumerate(first_block.nonlinearities[:-1]) if contains(nonlinearity, Gate)
+    }
+    for level in [*range(len(first_block.convs)), *reversed(range(len(first_block.convs)))]:
+        if tied_group_size(first_block, level) and levels & {level - 1, level}:
+            levels |= {level - 1, level}
+    return levels
+
+
+def plan_block(block_graph: BlockGraph, paths: tuple[str, ...], width: int, split: bool = False) -> BlockPlan:
+    """With `split`, a bottleneck's middle convolution has one group of own channels and one of carries."""
+    first_block = block_graph.block(paths[0])
+    if len(first_block.convs) == 1:
+        return BlockPlan(paths, (), (exact_block(first_block).convs[0].groups,))
+    first, whole, unit = first_block.convs[0], gated_levels(first_block), unit_of(first_block)
+    carries = width // 2 if split else unit * math.ceil(min(first.in_channels, width // 2) / unit) if whole else None
+    widths = [
+        conv.out_channels + (carries or 0) if level in whole else width for level, conv in enumerate(first_block.convs)
+    ]
+    groups = [
+        widths[level] // size if (size := tied_group_size(first_block, level)) else 1 for level in range(len(widths))
+    ]
+    if starts_depthwise(first_block):
+        widths[0], groups[0] = 2 * first.in_channels, first.in_channels
+    if split:
+        groups[1] = 2
+    return BlockPlan(paths, tuple(widths[:-1]), tuple(groups), carries)
+
+
+def block_cost(block_graph: BlockGraph, block_plan: BlockPlan, writes: int | None = None) -> Cost:
+    first_block = block_graph.block(block_plan.paths[0])
+    channels = _channels(first_block, block_plan, writes)
+    weights = [
+        math.prod(conv.kernel_size) * channels[level] * channels[level + 1] // block_plan.groups[level]
+        for level, conv in enumerate(first_block.convs)
+    ]
+    tensors = [count * size for count, size in zip(channels, first_block.sizes, strict=True)]
+    gates = [part for part in first_block.between.modules() if isinstance(part, Gate)]
+    return Cost(
+        macs=sum(count * size for count, size in zip(weights, first_block.sizes[1:], strict=True))
+        + sum(g.macs for g in gates),
+        parameters=sum(weights) + sum(channels[1:]) + sum(p.numel() for gate in gates for p in gate.parameters()),
+        peak_activations=max(map(sum, pairwise(tensors))),
+    )
+
+
+def writes_of(plan: Plan) -> list[int | None]:
+    return [*(block_plan.reads for block_plan in plan[1:]), None][: len(plan)]
+
+
+def blank_student(block_graph: BlockGraph, plan: Plan) -> nn.Module:
+    """The planned architecture, with zeros for stored weights to replace."""
+    blocks = {}
+    for block_plan, writes in zip(plan, writes_of(plan), strict=True):
+        first_block = block_graph.block(block_plan.paths[0])
+        if not block_plan.widths:  # One convolution takes in its shortcut at no cost.
+            blocks[block_plan.paths[-1]] = exact_block(first_block)
+            continue
+        channels, zeros = _channels(first_block, block_plan, writes), first_block.convs[0].weight.new_zeros
+        convs = [
+            conv_with(zeros(outputs, inputs // groups, *conv.kernel_size), zeros(outputs), conv, groups)
+            for conv, groups, (inputs, outputs) in zip(
+                first_block.convs, block_plan.groups, pairwise(channels), strict=True
+            )
+        ]
+        nonlinearities = [*first_block.nonlinearities[:-1], block_graph.block(block_plan.paths[-1]).nonlinearities[-1]]
+        sized = [
+            reindex(nonlinearity, torch.arange(count))
+            for nonlinearity, count in zip(nonlinearities, channels[1:], strict=True)
+        ]
+        blocks[block_plan.paths[-1]] = PlainBlock.of(convs, sized)
+    return block_graph.with_blocks(blocks)
+
+
+def random_student(block_graph: BlockGraph, plan: Plan) -> nn.Module:
+    """The planned architecture with random weights: good for cost and latency only."""
+    network = blank_student(block_graph, plan).cpu()
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        for module in network.modules():
+            if isinstance(module, nn.Conv2d):
+                module.reset_parameters()
+    return network
+
+
+def _channels(first_block: ResidualBlock, block_plan: BlockPlan, writes: int | None) -> list[int]:
+    return [
+        block_plan.reads or first_block.convs[0].in_channels,
+        *block_plan.widths,
+        writes or first_block.convs[-1].out_channels,
+    ]

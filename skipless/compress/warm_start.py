@@ -1,0 +1,116 @@
+"""The warm start: a plain student of a given size that already computes nearly what its teacher does."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from skipless import ranks
+from skipless.compress.activations import ActivationPair, between
+from skipless.compress.allocation import Constraints, best_plan, even_plan
+from skipless.compress.calibration import check_enough
+from skipless.compress.candidates import Candidates, FitSettings
+from skipless.compress.error_curves import error_curves
+from skipless.compress.fisher import FisherFactors, fisher_factors
+from skipless.compress.fitting import BlockFitter
+from skipless.compress.plan import BlockPlan, Plan
+from skipless.nn.blocks import PlainBlock
+from skipless.nn.convs import bias_of, conv_with
+from skipless.nn.nonlinearities import DynamicOp, Gate, Normaliser, reindex
+from skipless.nn.precision import inference_copy
+from skipless.rewrite.block_graph import BlockGraph
+from skipless.rewrite.exact import exact_block
+
+DEFAULT_FIT = FitSettings(rows_per_feature=20, fewest_rows=20_000, thinnest=12, relu_rounds=2, alternations=3)
+SMALL_MODEL_FIT = FitSettings(rows_per_feature=24, fewest_rows=45_000, thinnest=22, relu_rounds=3, alternations=2)
+SMALL_MODEL_MACS = 150_000_000  # A teacher of up to so many MACs can afford that.
+SENSITIVITY_BATCHES = 8
+
+
+def dynamic_ops_to_freeze(drop_gates: bool) -> tuple[type[DynamicOp], ...]:
+    """The dynamic ops that constants must replace in a network that is to be narrowed."""
+    return (Normaliser, Gate) if drop_gates else (Normaliser,)
+
+
+@torch.no_grad()
+def warm_start(
+    block_graph: BlockGraph,
+    budget: float,
+    constraints: Constraints,
+    batches: list[Tensor],
+    report: Callable[[float], None] = lambda _: None,
+) -> tuple[Plan, nn.Module]:
+    """Measure the blocks' errors, plan by them, and fit the plan. `report` gets the share done."""
+    check_enough(batches)
+    if not block_graph.nodes:
+        return [], block_graph.with_blocks({})
+    even = even_plan(block_graph, budget, constraints)
+    fisher = fisher_factors(block_graph.reference, batches[:: max(1, len(batches) // SENSITIVITY_BATCHES)])
+    plan = ranks.first(best_plan(block_graph, budget, constraints, error_curves(block_graph, even, batches, fisher)))
+    return fitted(
+        block_graph,
+        plan,
+        batches,
+        fisher,
+        SMALL_MODEL_FIT if block_graph.cost.macs <= SMALL_MODEL_MACS else DEFAULT_FIT,
+        report,
+    )
+
+
+def fitted(
+    block_graph: BlockGraph,
+    plan: Plan,
+    batches: list[Tensor],
+    fisher: FisherFactors,
+    fit_settings: FitSettings = DEFAULT_FIT,
+    report: Callable[[float], None] = lambda _: None,
+) -> tuple[Plan, nn.Module]:
+    """Fit the planned blocks in order. The plan comes back with the channels that were chosen between them."""
+    activations, reached, done = ActivationPair(batches), None, list[BlockPlan]()
+    blocks: dict[str, PlainBlock] = {}
+    for block_plan in plan:
+        activations.teacher.advance(between(block_graph.reference, reached, block_plan.paths[0]))
+        activations.student.advance(between(block_graph, reached, block_plan.paths[0], skipping=True))
+        block, inputs = _fitted_block(block_graph, block_plan, activations, fisher, fit_settings)
+        activations.student.advance(inference_copy(block, activations.device))
+        if inputs is not None and reached is not None:
+            blocks[reached], block_plan = (
+                _writing(blocks[reached], inputs),
+                replace(block_plan, inputs=tuple(inputs.tolist())),
+            )
+        reached = block_plan.paths[-1]
+        blocks[reached], done = block.to(block_graph.dtype), [*done, block_plan]
+        report(len(done) / len(plan))
+    return done, block_graph.with_blocks(blocks)
+
+
+def _fitted_block(
+    block_graph: BlockGraph,
+    block_plan: BlockPlan,
+    activations: ActivationPair,
+    fisher: FisherFactors,
+    fit_settings: FitSettings,
+) -> tuple[PlainBlock, Tensor | None]:
+    first_block = block_graph.block(block_plan.paths[0])
+    channels = [first_block.convs[0].in_channels, *block_plan.widths]
+    features = max(
+        math.prod(conv.kernel_size) * count // groups
+        for conv, count, groups in zip(first_block.convs, channels, block_plan.groups, strict=True)
+    )
+    candidates = Candidates(block_graph, block_plan.paths, features, activations, fisher, fit_settings)
+    activations.teacher.advance(nn.Sequential(*candidates.reference), candidates.observe)
+    if candidates.depth == 1:
+        return exact_block(first_block), None
+    candidates.propose(max(block_plan.carries or 0, min(channels[0], block_plan.widths[-1])))
+    fitting = BlockFitter(candidates, block_plan)
+    return fitting.block(), fitting.inputs
+
+
+def _writing(block: PlainBlock, channels: Tensor) -> PlainBlock:
+    """The block with only these of its outputs."""
+    *convs, last = block.convs
+    *nonlinearities, final = block.nonlinearities
+    last = conv_with(last.weight[channels], bias_of(last)[channels], last)
+    return PlainBlock.of([*convs, last], [*nonlinearities, reindex(final, channels)])
