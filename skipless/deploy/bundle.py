@@ -9,9 +9,8 @@ import torch
 
 from skipless.data.preprocessing import Preprocessing
 from skipless.deploy.graphs import Graph
-from skipless.deploy.runtime import Session
+from skipless.deploy.runtime import Session, require_npu_extra
 from skipless.files import as_json
-from skipless.targets.vela import require_vela
 
 FORMAT_VERSION = 1
 FOLDER = "handover"
@@ -21,7 +20,7 @@ RUNNABLE = (ONNX_FILE, INT8_FILE, TFLITE_FILE)
 
 def golden_pixels(preprocessing: Mapping[str, Any]) -> np.ndarray:
     """Made-up waves, different in each channel and direction. A training image might not be the user's to pass on."""
-    (height, width), channels = preprocessing["size"], len(preprocessing["mean"])
+    channels, height, width = Preprocessing.from_dict(dict(preprocessing)).shape
     rows, columns, planes = np.ogrid[0 : 1 : height * 1j, 0 : 1 : width * 1j, 1 : channels + 1]
     waves = np.sin(5 * rows * planes + 9 * columns**2) + np.cos(23 * rows * columns + 2 * planes)
     return (127.5 + 55 * waves).astype(np.uint8)[None]
@@ -65,7 +64,7 @@ def _run_onnx(content: bytes, pixels: np.ndarray, x: np.ndarray) -> dict[str, di
 
 
 def _run_tflite(content: bytes, pixels: np.ndarray, x: np.ndarray) -> dict[str, dict[str, Any]]:
-    require_vela()
+    require_npu_extra()
     from skipless.deploy.interpreter import LiteSession  # Of the extra `npu`.
 
     lite = LiteSession(content)

@@ -4,31 +4,26 @@ import json
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import TensorProto, helper
+import onnx_ir as ir
 
-from skipless.deploy.graphs import Graph
+from skipless.deploy.editing import constant, editable, serialised, shape_of
 
 CAMERA = "uint8-nhwc"
 
 
 def with_camera_input(content: bytes, mean: Sequence[float], std: Sequence[float]) -> bytes:
     """The shift stays a node of its own: folded into the first convolution, it would be wrong where that pads."""
-    graph = Graph(content)
-    (name,), shape = graph.inputs, graph.shapes[graph.inputs[0]]
-    for reader in graph.readers[name]:
-        reader.input[:] = [f"{name}_normalised" if each == name else each for each in reader.input]
+    graph, tape = (model := editable(content)).graph, ir.tape.Tape()
+    (old,), (images, channels, *size) = graph.inputs, shape_of(graph.inputs[0])
     shift, scale = (np.array(values, np.float32).reshape(1, -1, 1, 1) * 255 for values in (mean, std))
-    steps = [
-        helper.make_node("Cast", [name], [f"{name}_float"], "camera_cast", to=TensorProto.FLOAT),
-        helper.make_node("Transpose", [f"{name}_float"], [f"{name}_planes"], "camera_planes", perm=[0, 3, 1, 2]),
-        helper.make_node(
-            "Sub", [f"{name}_planes", graph.add("camera_mean", shift)], [f"{name}_centred"], "camera_shift"
-        ),
-        helper.make_node(
-            "Mul", [f"{name}_centred", graph.add("camera_gain", 1 / scale)], [f"{name}_normalised"], "camera_scale"
-        ),
-    ]
-    pixels = helper.make_tensor_value_info(name, TensorProto.UINT8, [shape[0], *shape[2:], shape[1]])
-    graph.model.graph.input[0].CopyFrom(pixels)
-    graph.model.metadata_props.add(key="input", value=json.dumps(CAMERA))
-    return graph.content([*steps, *graph.nodes])
+    pixels = ir.val(old.name, ir.DataType.UINT8, [images, *size, channels])
+    x = tape.op("Cast", [pixels], {"to": ir.DataType.FLOAT}, name="camera_cast")
+    x = tape.op("Transpose", [x], {"perm": [0, 3, 1, 2]}, name="camera_planes")
+    x = tape.op("Sub", [x, constant(graph, "camera_mean", shift)], name="camera_shift")
+    x = tape.op("Mul", [x, constant(graph, "camera_gain", 1 / scale)], name="camera_scale")
+    x.name = f"{old.name}_normalised"
+    old.replace_all_uses_with(x)
+    graph.inputs[0] = pixels
+    graph.insert_before(graph[0], tape.nodes)
+    model.metadata_props["input"] = json.dumps(CAMERA)
+    return serialised(model)

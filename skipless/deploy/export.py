@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from skipless.deploy.editing import serialised
 from skipless.deploy.lowering import lower
 from skipless.deploy.runtime import Session
 from skipless.errors import InputError, first_line
@@ -55,13 +57,13 @@ def to_onnx(
     probe = noise_like(example.float().cpu()).contiguous()
     reference = frozen_copy(model).float().cpu()
     expected = tensors_in(check_runs(reference, probe))
-    proto = _exported(folded_copy(reference), probe, len(expected), max(opset, OLDEST_FROM_TORCH))
-    lower(proto, opset)
-    proto.producer_name, proto.producer_version = "skipless", ""
+    exported = _exported(folded_copy(reference), probe, len(expected), max(opset, OLDEST_FROM_TORCH))
+    lower(exported, opset)
+    exported.producer_name, exported.producer_version = "skipless", None
     metadata = {"format_version": FORMAT_VERSION, **(about or {})}
-    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
-    content = proto.SerializeToString()
-    del proto, reference
+    exported.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+    content = serialised(exported)
+    del exported, reference
     release_memory()
     try:
         onnx.checker.check_model(content, full_check=True)
@@ -78,7 +80,7 @@ def to_onnx(
     return Exported(content, opset, difference)
 
 
-def _exported(model: nn.Module, probe: Tensor, outputs: int, opset: int) -> onnx.ModelProto:
+def _exported(model: nn.Module, probe: Tensor, outputs: int, opset: int) -> ir.Model:
     names = ["logits"] if outputs == 1 else [f"output{number}" for number in range(outputs)]
     chatter = logging.getLogger("torch.onnx")
     level = chatter.level
@@ -101,4 +103,4 @@ def _exported(model: nn.Module, probe: Tensor, outputs: int, opset: int) -> onnx
     finally:
         chatter.setLevel(level)
     assert program is not None
-    return program.model_proto
+    return program.model

@@ -1,9 +1,7 @@
-"""Reading and editing ONNX graphs."""
+"""Looking up an ONNX graph's shapes, constants and wiring."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,8 +13,6 @@ LARGEST_READ = 1024  # No shape depends on the values of a larger constant.
 
 
 class Graph:
-    """A model with its shapes and wiring looked up. The look-ups are of the model as it was opened."""
-
     def __init__(self, content: bytes) -> None:
         self.model = _with_shapes(onnx.load_from_string(content))
         graph = self.model.graph
@@ -39,38 +35,8 @@ class Graph:
     def value(self, name: str) -> np.ndarray:
         return numpy_helper.to_array(self.constants[name])
 
-    def set(self, name: str, value: np.ndarray) -> str:
-        if name not in self.constants:
-            self.constants[name] = self.model.graph.initializer.add()
-        self.constants[name].CopyFrom(numpy_helper.from_array(value, name))
-        return name
-
-    def add(self, hint: str, value: np.ndarray) -> str:
-        """A new constant, under a name that neither this graph nor ONNX Runtime's quantiser uses."""
-        names = (f"{hint}.{number}" for number in itertools.count())
-        return self.set(next(name for name in names if name not in self.constants and name not in self.shapes), value)
-
     def only_reader(self, name: str) -> Node | None:
         return self.readers[name][0] if len(self.readers[name]) == 1 and name not in self.outputs else None
-
-    def content(self, nodes: Iterable[Node] | None = None) -> bytes:
-        """The model with these nodes, less all that its outputs do not need."""
-        graph, needed, kept = self.model.graph, set(self.outputs), []
-        for node in reversed(list(self.nodes if nodes is None else nodes)):
-            if needed.intersection(node.output):
-                needed.update(node.input)
-                kept.append(node)
-        result = helper.make_graph(
-            kept[::-1],
-            graph.name,
-            [value for value in graph.input if value.name in self.inputs],
-            graph.output,
-            [tensor for tensor in graph.initializer if tensor.name in needed],
-        )
-        model = helper.make_model(result, opset_imports=self.model.opset_import, ir_version=self.model.ir_version)
-        model.producer_name = self.model.producer_name
-        model.metadata_props.extend(self.model.metadata_props)
-        return model.SerializeToString()
 
 
 def _with_shapes(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -9,6 +9,7 @@ import onnx
 import onnxscript.optimizer
 from onnx import external_data_helper
 
+from skipless.deploy.editing import editable, serialised
 from skipless.deploy.graphs import Graph, title
 from skipless.deploy.lowering import lower
 from skipless.deploy.quantise import OLDEST_OPSET
@@ -39,12 +40,12 @@ def load_onnx(path: Path, size: tuple[int, ...] | None) -> LoadedOnnx:
         if Graph(given).opset < OLDEST_OPSET:
             model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
         onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_fold_too)
-        graph = Graph(onnxscript.optimizer.optimize(model).SerializeToString())
-        lower(graph.model, graph.opset)
-        graph = Graph(simplified := graph.model.SerializeToString())
+        optimised = editable(onnxscript.optimizer.optimize(model).SerializeToString())
+        lower(optimised, optimised.opset_imports[""])
+        graph = Graph(simplified := serialised(optimised))
         Session(simplified).run_on_noise()
     except Exception as error:
-        at = " at that --input-size" if size else ""
+        at = " at that `input_size`" if size else ""
         raise InputError(f"{path} does not run{at}: {first_line(error)}. Check the file with ONNX Runtime.") from error
     if unsized := [title(node) for node in graph.nodes if not all(graph.shapes.get(node.output[0], (0,)))]:
         raise InputError(
@@ -106,10 +107,10 @@ def _fix_inputs(model: onnx.ModelProto, path: Path, size: tuple[int, ...] | None
         sides = [] if len(dims) != 4 else [dims[3], *dims[1:3]] if channels_last else dims[1:]
         for dim, side in zip(reversed(sides), reversed(size or ()), strict=False):
             if dim.dim_value > 0 and dim.dim_value != side:
-                raise InputError(f"{path} takes a fixed {shown}. Drop --input-size, or export it at that size.")
+                raise InputError(f"{path} takes a fixed {shown}. Drop `input_size`, or export it at that size.")
             dim.dim_value = side
         if not dims or any(dim.dim_value < 1 for dim in dims):
-            way_out = "Give --input-size, such as 224" if sides and not size else "Export it with a fixed shape"
+            way_out = "Give `input_size`, such as 224" if sides and not size else "Export it with a fixed shape"
             raise InputError(f"The input {value.name} of {path} has a dynamic shape ({shown or 'unknown'}). {way_out}.")
         if math.prod(dim.dim_value for dim in dims) > LARGEST_INPUT:
             raise InputError(

@@ -6,46 +6,37 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
-from skipless.deploy import graphs
+from skipless.deploy.editing import array_of, replace_node, shape_of
 
 
-def lower(model: onnx.ModelProto, opset: int) -> None:
+def lower(model: ir.Model, opset: int) -> None:
     """Rewrite `model` for `opset`. An operator that does not exist there is left for the checker to name."""
     graph = model.graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    shapes = graphs.shapes_in(model)
-    nodes = []
-    for node in graph.node:
-        constant = len(node.input) == 2 and node.input[1] in constants and node.op_type != "Conv"
-        argument = numpy_helper.to_array(constants[node.input[1]]) if constant else None
-        nodes += _respelt(node, argument, shapes, opset)
-    del graph.node[:]
-    graph.node.extend(nodes)
-    read = {name for node in nodes for name in node.input}
-    for position in reversed(range(len(graph.initializer))):
-        if graph.initializer[position].name not in read:
-            del graph.initializer[position]
+    for node in list(graph):
+        if new := _respelt(node, opset):
+            replace_node(node, *new)
     # The exporter's notes hold stack traces with the paths of this computer.
-    parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer]
+    parts: list[Any] = [model, graph, *graph, *graph.inputs, *graph.outputs, *graph.initializers.values()]
     for part in parts:
-        part.ClearField("metadata_props")
-        part.ClearField("doc_string")
-    del graph.value_info[:], model.opset_import[:]
-    model.opset_import.append(helper.make_opsetid("", opset))
-    model.ir_version = helper.find_min_ir_version_for(model.opset_import)
+        part.metadata_props.clear()
+        part.doc_string = None
+    model.opset_imports.clear()
+    model.opset_imports[""] = opset
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
 
 
-def _respelt(
-    node: onnx.NodeProto, argument: np.ndarray | None, shapes: dict[str, tuple[int, ...]], opset: int
-) -> list[onnx.NodeProto]:
-    source, result = node.input[0] if node.input else "", node.output[0]
-    before, after = shapes.get(source, ()), shapes.get(result, ())
-    attributes = graphs.attributes(node)
+def _respelt(node: ir.Node, opset: int) -> list[ir.Node]:
+    """The nodes to put in its place, or none if it stays."""
+    source, result = next(iter(node.inputs), None), node.outputs[0].name
+    before, after = shape_of(source), shape_of(node.outputs[0])
+    attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
+    last = node.inputs[1] if len(node.inputs) == 2 and node.op_type != "Conv" else None
+    argument = array_of(last) if last is not None and last.is_initializer() else None
 
-    def make(op: str, inputs: list[str], output: str = result, **settings: object) -> onnx.NodeProto:
-        return helper.make_node(op, inputs, [output], f"{op}_{output}", **settings)  # type: ignore[arg-type]
+    def make(op: str, *inputs: ir.Value | None, suffix: str = "", **settings: Any) -> ir.Node:
+        return ir.node(op, inputs, settings, outputs=[ir.val(f"{result}{suffix}")], name=f"{op}_{result}{suffix}")
 
     axes = np.array(attributes.get("axes", ())) if argument is None else argument
     averages_all = len(before) == 4 and (
@@ -53,24 +44,25 @@ def _respelt(
         or (node.op_type == "AveragePool" and tuple(attributes["kernel_shape"]) == before[2:] and after[2:] == (1, 1))
     )
     if averages_all and not any(attributes.get("pads", ())):
-        if len(after) == 4:
-            return [make("GlobalAveragePool", [source])]
-        return [make("GlobalAveragePool", [source], f"{result}_pooled"), make("Flatten", [f"{result}_pooled"])]
-    if attributes.get("ceil_mode") and attributes.get("auto_pad", b"NOTSET") == b"NOTSET" and before and all(before):
-        attributes |= _without_ceil_mode(attributes, before[2:])
+        pool = make("GlobalAveragePool", source, suffix="_pooled" * (len(after) != 4))
+        return [pool] if len(after) == 4 else [pool, make("Flatten", *pool.outputs)]
     if node.op_type in ("Reshape", "Squeeze") and len(after) == 2 and after[:1] == before[:1]:
-        return [make("Flatten", [source])]
+        return [make("Flatten", source)]
     if node.op_type == "HardSwish" and opset < 14:
-        return [make("HardSigmoid", [source], f"{result}_gate", alpha=1 / 6), make("Mul", [source, f"{result}_gate"])]
+        return [gate := make("HardSigmoid", source, suffix="_gate", alpha=1 / 6), make("Mul", source, *gate.outputs)]
     if not onnx.defs.has(node.op_type, opset):
-        return [node]
-    schema = onnx.defs.get_schema(node.op_type, opset)
-    # Later attributes are dropped; if one mattered, the comparison with PyTorch fails.
-    settings = {name: value for name, value in attributes.items() if name in schema.attributes}
-    inputs = list(node.input)
+        return []
+    schema, changed = onnx.defs.get_schema(node.op_type, opset), {}
+    if attributes.get("ceil_mode") and attributes.get("auto_pad", "NOTSET") == "NOTSET" and before and all(before):
+        changed = _without_ceil_mode(attributes, before[2:])
     if argument is not None and len(schema.inputs) == 1 and (name := {"axes", "split"} & schema.attributes.keys()):
-        settings[name.pop()], inputs = argument.reshape(-1).tolist(), inputs[:1]
-    return [helper.make_node(node.op_type, inputs, node.output, node.name, **settings)]
+        changed[name.pop()] = argument.reshape(-1).tolist()
+        node.resize_inputs(1)
+    node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(changed)})
+    # Later attributes are dropped; if one mattered, the comparison with PyTorch fails.
+    for later in node.attributes.keys() - schema.attributes.keys():
+        del node.attributes[later]
+    return []
 
 
 def _without_ceil_mode(pool: dict[str, Any], sides: tuple[int, ...]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Running ONNX files with ONNX Runtime."""
 
 import functools
+import importlib.util
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,8 @@ import onnxruntime
 import torch
 from onnx import TensorProto, helper
 from torch import Tensor
+
+from skipless.errors import InputError
 
 
 class Session:
@@ -44,3 +47,10 @@ class Session:
     def each(self, inputs: Iterable[np.ndarray]) -> list[list[np.ndarray]]:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return list(pool.map(self.run, inputs))
+
+
+def require_npu_extra() -> None:
+    if not all(map(importlib.util.find_spec, ("ethosu", "ai_edge_litert"))):
+        raise InputError(
+            "An Ethos-U target needs Arm's Vela compiler and a TFLite interpreter. Run pip install 'skipless[npu]'."
+        )

@@ -1,22 +1,21 @@
 """What an ONNX file is made of: its forks and joins, and its cost."""
 
-import functools
-import itertools
 import math
-import operator
 from collections import Counter
 from dataclasses import dataclass
 
 import onnx
 
-from skipless.deploy.graphs import Graph
+from skipless.deploy.graphs import Graph, attributes
 from skipless.graph.cost import Cost, Step, liveness, total_cost
+from skipless.graph.topology import Kind, find_forks, find_skip_paths
 
 # Where each holds its weights.
 _WEIGHTED = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "MatMulInteger": 1}
 _WEIGHTED |= {"QLinearConv": 3, "QLinearMatMul": 3}
 _RECODING = {"Cast", "DequantizeLinear", "Dropout", "Identity", "QuantizeLinear"}  # The same tensor under a new name.
 _SHAPING = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
+_LINEAR = {"Add", "AveragePool", "BatchNormalization", "Div", "Gather", "Mul", "Pad", "Slice", "Split", "Sub"}
 _ELEMENTWISE = {
     *("Add", "BatchNormalization", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu"),
     *("Min", "Mish", "Mul", "Pow", "PRelu", "Relu", "Sigmoid", "Softplus", "Sub", "Tanh"),
@@ -36,7 +35,8 @@ class Layer:
 class Structure:
     joins: list[str]  # Nodes that read two computed tensors.
     forks: list[str]  # Computed tensors with two readers.
-    skips: int  # The joins that add, or that put a tensor beside what was made from it.
+    skips: int
+    branches: dict[str, int]  # For each sum whose shortcut could be deleted, which of its operands is the branch.
     cost: Cost
     layers: list[Layer]
 
@@ -84,21 +84,34 @@ def read_structure(content: bytes) -> Structure:
         )
         for (name, step), (live, waiting) in zip(steps.items(), liveness(list(steps.values()), kept), strict=True)
     ]
+    inputs_of = {name: list(map(str, step.inputs)) for name, step in steps.items()}.__getitem__
+    kinds = {name: _operator_kind(nodes.get(name), step, shapes) for name, step in steps.items()}
+    skips = find_skip_paths(steps, find_forks(steps, inputs_of), inputs_of, kinds.__getitem__)
+    branches = {
+        skip.join: [same.get(name, name) for name in nodes[skip.join].input].index(skip.branch[-1])
+        for skip in skips
+        if skip.adds and shapes[skip.branch[-1]] == shapes[skip.join]
+    }
     return Structure(
+        branches=branches,
         layers=layers,
         joins=[node.name for node in joins],
         forks=[str(name) for name, count in readers.items() if count > 1],
-        skips=sum(node.op_type in ("Add", "Sum") for node in joins) + _concatenation_skips(layers),
+        skips=len(skips),
         cost=total_cost(list(steps.values()), kept),
     )
 
 
-def _concatenation_skips(layers: list[Layer]) -> int:
-    ancestors: list[int] = []  # One bit for each earlier layer.
-    for layer in layers:
-        ancestors.append(functools.reduce(operator.or_, (ancestors[at] | 1 << at for at in layer.reads), 0))
-    pairs = (itertools.permutations(layer.reads, 2) for layer in layers if layer.op == "Concat")
-    return sum(any(ancestors[later] >> earlier & 1 for earlier, later in each) for each in pairs)
+def _operator_kind(node: onnx.NodeProto | None, step: Step, shapes: dict[str, tuple[int, ...]]) -> Kind:
+    op, joins = node.op_type if node else "", len(step.inputs) > 1
+    if op == "Concat":
+        return "concatenate"
+    if op in ("Add", "Sum") and joins:
+        return "add"
+    if node is not None and op in ("Conv", "QLinearConv"):
+        return "spatial" if math.prod(shapes[node.input[_WEIGHTED[op]]][2:]) > 1 else "linear"
+    subsamples = node is not None and op == "MaxPool" and set(attributes(node)["kernel_shape"]) == {1}
+    return "linear" if (op in _LINEAR and not joins) or subsamples else "other"
 
 
 def _absorb(inputs: list[str], steps: dict[str, Step]) -> list[str]:

@@ -99,7 +99,7 @@ class _Writer:
 
     def _cannot(self, node: Node, reason: str) -> InputError:
         return InputError(
-            f"{title(node)} cannot be written as TFLite for Vela: {reason}. Replace it, or use --target generic."
+            f"{title(node)} cannot be written as TFLite for Vela: {reason}. Replace it, or use `target='generic'`."
         )
 
     def _camera(self, x: Value, normalisation: Normalisation) -> Value:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper
+import onnx_ir as ir
 
+from skipless.deploy.editing import editable, serialised
 from skipless.deploy.graphs import Graph, title
 from skipless.deploy.interpreter import LiteSession
 from skipless.deploy.runtime import Session
@@ -23,11 +23,11 @@ MOST_STEPS = 2  # Of one layer's rounding.
 def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) -> dict[str, Any]:
     """Raise if a layer differs on these normalised inputs. Else, how far apart the whole files' outputs are."""
     graph, whole = Graph(int8), Session(int8)
-    layers, got, wanted = _in_layers(graph, list(tflite.counterparts)), [], []
+    layers, got, wanted = _in_layers(int8, list(tflite.counterparts)), [], []
     try:
         lite = LiteSession(tflite.content, keep_tensors=True)
     except (RuntimeError, ValueError) as error:
-        raise InputError(f"LiteRT cannot run the TFLite file: {first_line(error)}. Use --target generic.") from error
+        raise InputError(f"LiteRT cannot run the TFLite file: {first_line(error)}. Use `target='generic'`.") from error
     for x in inputs:
         x, encoded = (x, lite.encoded(x)) if tflite.camera is None else _as_pixels(x, *tflite.camera)
         got.append(_channels_first(lite.decoded(lite.run(encoded))))
@@ -44,7 +44,7 @@ def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) 
                 layer = title(graph.makers.get(quantiser.input[0], quantiser))
                 raise InputError(
                     f"As TFLite, {layer} would not compute what it does in the INT8 ONNX file. Replace that layer, or "
-                    "use --target generic."
+                    "use `target='generic'`."
                 )
     ours, theirs = np.array(got, np.float64), np.array(wanted, np.float64)
     cosine = float(((ours * theirs).sum() + 1e-30) / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-30))
@@ -52,17 +52,16 @@ def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) 
     return {"images": len(inputs), "cosine": cosine, "largest_difference_steps": steps}
 
 
-def _in_layers(graph: Graph, cuts: list[str]) -> Session:
+def _in_layers(content: bytes, cuts: list[str]) -> Session:
     """The graph with each of these tensors as an output, and as the input `<name>.given` of those that read it."""
-    model = onnx.load_from_string(graph.content())
-    for node in model.graph.node:
-        node.input[:] = [f"{name}.given" if name in cuts else name for name in node.input]
-    del model.graph.output[:]
-    for name in cuts:
-        kind = graph.constants[graph.makers[name].input[2]].data_type
-        model.graph.input.append(helper.make_tensor_value_info(f"{name}.given", kind, None))
-        model.graph.output.append(helper.make_tensor_value_info(name, kind, None))
-    return Session(model.SerializeToString())
+    graph = (model := editable(content)).graph
+    values = ir.convenience.create_value_mapping(graph)
+    graph.outputs.clear()
+    for value in map(values.__getitem__, cuts):
+        value.replace_all_uses_with(given := ir.val(f"{value.name}.given", value.dtype))
+        graph.inputs.append(given)
+        graph.outputs.append(value)
+    return Session(serialised(model))
 
 
 def _stored_as(graph: Graph, name: str, values: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from skipless.graph.operators import (
     is_per_channel,
     is_spatial,
 )
+from skipless.graph.topology import Kind, find_forks, find_skip_paths, nodes_between
 from skipless.graph.trace import computed, owners, sources, trace
 
 
@@ -40,39 +41,27 @@ def find_skips(model: nn.Module, example: Tensor) -> list[Skip]:
 
 
 def skips_in(graph: fx.GraphModule, element_size: int = 4) -> list[Skip]:
-    """The adds with one linear path, and outside those, the concatenations of a tensor and what is made from it."""
-    order = {node: position for position, node in enumerate(computed(graph))}
-    skips = []
-    for node, fork in forks(graph).items():
-        if is_a(node, ADD):
-            paths = [sorted(between(fork, end), key=order.__getitem__) for end in sources(node)]
-            shortcut, branch = sorted(
-                paths, key=lambda path: (not all(map(is_linear, path)), any(map(is_spatial, path)), len(path))
-            )
-            kind = _kind(shortcut, fork, node) if all(map(is_linear, shortcut)) else None
-        else:
-            branch, shortcut = sorted(between(fork, node) - {node}, key=order.__getitem__), []
-            grows = is_a(node, CONCATENATE) and fork in sources(node) and not all(map(is_linear, branch))
-            kind = "concatenation" if grows else None
-        if kind:
-            shape, name = fork.meta["shape"][1:], block_name(branch, node)
-            skips.append(Skip(name, kind, shape, math.prod(shape) * element_size, fork, node, branch, shortcut))
-    within = {node for skip in skips if skip.kind != "concatenation" for node in (*skip.branch, *skip.shortcut)}
-    return [skip for skip in skips if skip.kind != "concatenation" or skip.join not in within]
+    skips, joins = [], forks(graph)
+    for found in find_skip_paths(computed(graph), joins, sources, _operator_kind):
+        fork, join, shape = found.fork, found.join, found.fork.meta["shape"][1:]
+        kind = _kind(found.shortcut, fork, join) if found.adds else "concatenation"
+        size = math.prod(shape) * element_size
+        skips.append(Skip(block_name(found.branch, join), kind, shape, size, fork, join, found.branch, found.shortcut))
+    return skips
+
+
+def _operator_kind(node: fx.Node) -> Kind:
+    if is_a(node, CONCATENATE):
+        return "concatenate"
+    if is_linear(node):
+        return "spatial" if is_spatial(node) else "linear"
+    return "add" if is_a(node, ADD) else "other"
 
 
 def forks(graph: fx.GraphModule) -> dict[fx.Node, fx.Node]:
     """For each node that joins computed tensors, the last tensor that all its paths pass through."""
     _reuse_concatenations(graph)
-    order = {node: position for position, node in enumerate(computed(graph))}
-    dominators: dict[fx.Node, fx.Node] = {}
-    for node in order:
-        frontier = set(sources(node))
-        while len(frontier) > 1:
-            latest = max(frontier, key=order.__getitem__)
-            frontier = (frontier - {latest}) | {dominators[latest]}
-        if frontier:
-            dominators[node] = frontier.pop()
+    dominators = find_forks(computed(graph), sources)
 
     def tensor_before(node: fx.Node) -> fx.Node:
         return dominators[node] if dominators[node].meta["shape"] is not None else tensor_before(dominators[node])
@@ -92,14 +81,7 @@ def _reuse_concatenations(graph: fx.GraphModule) -> None:
 
 
 def between(fork: fx.Node, end: fx.Node) -> set[fx.Node]:
-    found: set[fx.Node] = set()
-    waiting = [end]
-    while waiting:
-        node = waiting.pop()
-        if node is not fork and node not in found:
-            found.add(node)
-            waiting += sources(node)
-    return found
+    return nodes_between(fork, end, sources)
 
 
 def _kind(shortcut: list[fx.Node], fork: fx.Node, join: fx.Node) -> str:

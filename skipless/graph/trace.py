@@ -169,8 +169,8 @@ def check_runs(model: nn.Module, example: Tensor) -> Any:
     except Exception as error:
         raise InputError(
             f"{type(model).__name__}{inspect.signature(model.forward)} fails on one input of shape "
-            f"{'×'.join(map(str, example.shape))}: {first_line(error)}. Give the size that it takes (--input-size, or the "
-            "example in Python)."
+            f"{'×'.join(map(str, example.shape))}: {first_line(error)}. Give the size that it takes (`input_size`, or "
+            "the example in Python)."
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""The form into which every block is read: each value is a nonlinearity applied to a sum of convolutions of earlier values.
+"""The form into which every block is read: each value is a nonlinearity of a sum of convolutions of earlier ones.
 
 Which channels a term connects never depends on the weights' values, so an untrained network has its trained shape.
 """

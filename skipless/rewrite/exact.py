@@ -15,14 +15,14 @@ from skipless.rewrite.circuit import Sum, Value, Window, centred_kernel, conv_te
 from skipless.rewrite.linearize import CannotCarry, linearize
 
 
-def exact_network(block_graph: BlockGraph) -> nn.Module:
+def exact_network(teacher: BlockGraph) -> nn.Module:
     blocks = {}
-    for path in block_graph.nodes:
+    for path in teacher.nodes:
         try:
-            blocks[path] = exact_block(block_graph.block(path))
+            blocks[path] = exact_block(teacher.block(path))
         except CannotCarry as reason:
             raise NotExact(f"{path} has no exact plain form: {reason}.") from None
-    return block_graph.with_blocks(blocks)
+    return teacher.with_blocks(blocks)
 
 
 class NotExact(InputError):

@@ -88,7 +88,7 @@ def _can_share(chosen: list[Value], value: Value) -> bool:
 
 
 def _defer(value: Value, first: tuple[int, int]) -> None:
-    """Leave its nonlinearity to a later layer or, if it has none, compute it at every pixel and subsample that in steps."""
+    """Leave its nonlinearity to a later layer or, if it has none, compute every pixel and subsample in steps."""
     assert value.made is not None
     if value.parts:
         value.made = value.made.computed()
