@@ -1,18 +1,18 @@
 """The one adapter that runs any Method inside a Lightning trainer."""
 
 import importlib.util
-import logging
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pytorch_lightning
 import torch
 from torch import Tensor, nn
 
 from skipless import ranks
-from skipless.errors import InputError
+from skipless.errors import InputError, check_options
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.lightning.driver import MethodDriver, patched, spawns
@@ -21,11 +21,12 @@ from skipless.lightning.ranking import reset_best_scores
 from skipless.lightning.recalibration import BatchNormRecalibration
 from skipless.lightning.sampling import network_inputs, validation_metrics
 from skipless.lightning.swap import HINT_KEY, ModelSwap
-from skipless.methods.base import Method
-from skipless.methods.combining import combine
+from skipless.methods.combining import METHODS, combine
+from skipless.methods.runner import MethodRunner
 from skipless.nn.folding import folded_copy
 from skipless.nn.nonlinearities import gates_in, gates_left
-from skipless.serialization.migrations import read_stored
+from skipless.progress import log
+from skipless.serialization.migrations import callback_state
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning") is None:
     Callback = pytorch_lightning.Callback
@@ -38,13 +39,8 @@ else:
 
 AVERAGING = {"StochasticWeightAveraging", "WeightAveraging"}
 
-log = logging.getLogger("skipless")
-if log.level == logging.NOTSET and not log.hasHandlers():  # As Lightning does for its own messages.
-    log.setLevel(logging.INFO)
-    log.addHandler(logging.StreamHandler())
-    log.propagate = False
 
-
+@dataclass(eq=False)
 class MethodCallback(Callback):
     """Replaces the module's network by the method's student, and adds the method's loss to `training_step`.
 
@@ -53,16 +49,19 @@ class MethodCallback(Callback):
     first. Of several in one trainer, the first runs them all as one.
     """
 
-    def __init__(
-        self,
-        method: Method,
-        target: str | None = None,
-        example: Tensor | None = None,
-        calibration: Iterable[Tensor] | None = None,
-        weights: str | Path | None = None,
-    ) -> None:
-        self.method, self.target, self.example, self.calibration = method, target, example, calibration
-        self.weights = weights
+    name: ClassVar[str]
+    target: str | None = None
+    example: Tensor | None = field(default=None, repr=False)
+    calibration: Iterable[Tensor] | None = field(default=None, repr=False)
+    weights: str | Path | None = None
+
+    def __new__(cls, *_: Any, **options: Any) -> Self:
+        check_options(cls.name, options, [each.name for each in fields(cls)])
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        kind = METHODS[self.name]
+        self.method = combine(kind(**{each.name: getattr(self, each.name) for each in fields(kind)}))
         self._swap: ModelSwap | None = None
         self._driver: MethodDriver | None = None  # Only in the first callback, during a fit.
         self._group: list[MethodCallback] = []  # Only in the first callback.
@@ -97,7 +96,7 @@ class MethodCallback(Callback):
 
         # The module's hook is the only one that sees a checkpoint before its weights are loaded.
         def on_load_checkpoint(checkpoint: dict[str, Any]) -> None:
-            if (stored := read_stored(checkpoint)) is not None:
+            if (stored := callback_state(checkpoint)) is not None:
                 self._restore(trainer, pl_module, method, stored)
             elif fitting:
                 raise InputError(
@@ -202,7 +201,7 @@ class MethodCallback(Callback):
     def _given(self, option: str) -> Any:
         return next((value for each in self._group if (value := getattr(each, option)) is not None), None)
 
-    def _adopt(self, swap: ModelSwap, method: Method, origin: str, names: list[str] | None = None) -> None:
+    def _adopt(self, swap: ModelSwap, method: MethodRunner, origin: str, names: list[str] | None = None) -> None:
         if (names := names or swap.method.names) != method.names:
             raise InputError(
                 f"{origin} {' and '.join(names)}, and this trainer has {' and '.join(method.names)}. Give it the same "
@@ -212,7 +211,7 @@ class MethodCallback(Callback):
         for each in self._group:
             each._swap = swap
 
-    def _prepare(self, trainer: Any, module: Any, method: Method) -> None:
+    def _prepare(self, trainer: Any, module: Any, method: MethodRunner) -> None:
         swap = ModelSwap(method, module, self._given("target"), self._given("weights"))
         module.to(trainer.strategy.root_device)
         if (given := self._given("calibration")) is None:
@@ -223,7 +222,7 @@ class MethodCallback(Callback):
         self._adopt(swap, method, "")
         _copy_again(trainer, module)
 
-    def _restore(self, trainer: Any, module: Any, method: Method, stored: dict[str, Any]) -> None:
+    def _restore(self, trainer: Any, module: Any, method: MethodRunner, stored: dict[str, Any]) -> None:
         swap = ModelSwap.done_on(module) or ModelSwap(method, module, stored["target"], self._given("weights"))
         self._adopt(swap, method, "That checkpoint was made by", [name for name, _ in stored["methods"]])
         swap.restore(module, stored)

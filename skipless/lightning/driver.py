@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from skipless.lightning.optimisers import add_parameters, cancel_decay
 from skipless.lightning.recalibration import BatchNormRecalibration
-from skipless.lightning.sampling import labels_in
-from skipless.methods.base import Method, undecayed
+from skipless.methods.base import undecayed
+from skipless.methods.runner import MethodRunner
+from skipless.nn.modes import labels_in
 
 
 class MethodDriver:
-    def __init__(self, method: Method, student: nn.Module, progress: Callable[[], float] = lambda: 0.0) -> None:
+    def __init__(self, method: MethodRunner, student: nn.Module, progress: Callable[[], float] = lambda: 0.0) -> None:
         self.method, self.student, self.progress = method, student, progress
         self.recalibration: BatchNormRecalibration | None = None  # Needless where the step size ends at zero.
         self._undecayed = undecayed(student)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from skipless.errors import InputError
-from skipless.methods.base import Method
-from skipless.methods.part import Decision
+from skipless.methods.base import Decision
+from skipless.methods.runner import MethodRunner
 from skipless.nn.blocks import PlainBlock
 from skipless.nn.fading import Fade
 from skipless.nn.norms import Norm
@@ -38,7 +38,7 @@ def freeze_like(original: nn.Module, student: nn.Module) -> None:
             parameter.requires_grad_(like != {False})
 
 
-def check_freezing(original: nn.Module, student: nn.Module, method: Method) -> None:
+def check_freezing(original: nn.Module, student: nn.Module, method: MethodRunner) -> None:
     """Raise if a student like this one could not leave alone just what is frozen, and still be of use."""
     keeper = method.decider(Decision.SKIPS)
     for block in _rebuilt(original, student):

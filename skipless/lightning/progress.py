@@ -6,13 +6,13 @@ from typing import Any
 
 from skipless.errors import InputError
 from skipless.lightning.sampling import count_unsized_batches
-from skipless.methods.base import Method
+from skipless.methods.runner import MethodRunner
 
 
 class RunProgress:
     """By optimiser steps or by `max_time`, whichever is further. Make it before the trainer opens its loaders."""
 
-    def __init__(self, trainer: Any, module: Any, method: Method) -> None:
+    def __init__(self, trainer: Any, module: Any, method: MethodRunner) -> None:
         self.trainer, self.counted = trainer, None
         self.timers = [
             each for each in trainer.callbacks if type(each).__name__ == "Timer" and each.time_remaining() is not None
@@ -20,7 +20,7 @@ class RunProgress:
         self.epochs = trainer.max_epochs if trainer.max_steps < 0 and not self.timers else None
         if (self.epochs or 0) > 0 and isinstance(trainer.limit_train_batches, float):
             self.counted = trainer.strategy.broadcast(count_unsized_batches(trainer, module))
-        needing = [part.name for part in method.parts if part.needs_end]
+        needing = [part.name for part in method.methods if part.needs_end]
         if needing and (self.epochs == -1 or self.counted == 0):
             raise InputError(
                 f"{needing[0]} follows a schedule, and this run has no end that is known. Give the Trainer max_steps "

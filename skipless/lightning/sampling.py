@@ -1,7 +1,6 @@
 """Learning about a user's module by running its own steps, leaving no trace."""
 
 import inspect
-import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +11,9 @@ import torch
 from lightning_fabric.utilities.data import sized_len
 from pytorch_lightning.utilities import CombinedLoader
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from skipless.errors import InputError
+from skipless.progress import log
 
 
 class _Captured(BaseException):
@@ -49,7 +48,7 @@ def count_unsized_batches(trainer: Any, module: Any) -> int | None:
     with _training_batches(trainer, module) as combined:
         if all(sized_len(loader) is not None for loader in combined.flattened):
             return None
-        logging.getLogger("skipless").info("skipless: counting an epoch's batches. Trainer(max_steps=...) spares that.")
+        log.info("skipless: counting an epoch's batches. Trainer(max_steps=...) spares that.")
         return sum(1 for _ in combined)
 
 
@@ -67,14 +66,6 @@ def validation_metrics(trainer: Any) -> dict[str, float]:
         connector.reset_metrics()
         loop.batch_progress.reset()
         trainer.num_sanity_val_steps, trainer.callbacks, trainer.state.stage = steps, callbacks, stage
-
-
-def labels_in(batch: Any) -> Tensor | None:
-    """The batch's class indices, if exactly one tensor looks like them."""
-    found = [
-        leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim == 1 and leaf.dtype == torch.long
-    ]
-    return found[0] if len(found) == 1 else None
 
 
 @contextmanager

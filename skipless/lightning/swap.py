@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from skipless.errors import InputError, first_line, name_list
 from skipless.lightning.freezing import check_freezing, freeze_by_name, freeze_like, hold_statistics
-from skipless.methods.base import Method
 from skipless.methods.combining import as_specs, from_specs
+from skipless.methods.runner import MethodRunner
 from skipless.methods.starts import cut_student
 from skipless.rewrite.block_graph import extract_blocks
-from skipless.serialization.migrations import CALLBACK_VERSION, read_stored
+from skipless.serialization.migrations import CALLBACK_VERSION, callback_state
 from skipless.serialization.store import packed
 from skipless.serialization.weights import load_weights, read_checkpoint, read_weights, weights_for
 
@@ -31,7 +31,7 @@ class ModelSwap:
     example: Tensor
 
     def __init__(
-        self, method: Method, module: nn.Module, target: str | None, weights: str | Path | None = None
+        self, method: MethodRunner, module: nn.Module, target: str | None, weights: str | Path | None = None
     ) -> None:
         self.method, self.target = method, target or _only_network(module)
         if self.target not in dict(module.named_modules()):
@@ -120,7 +120,7 @@ def load_checkpoint[M: nn.Module](module: M, path: str | Path) -> M:
             "load_checkpoint takes a new module, not its class. Write load_checkpoint(MyModule(...), path)."
         )
     checkpoint = read_checkpoint(Path(path))
-    stored = read_stored(checkpoint)
+    stored = callback_state(checkpoint)
     if stored is None:
         raise InputError(f"No skipless callback wrote {path}. Load it with load_from_checkpoint.")
     swap = ModelSwap.done_on(module) or ModelSwap(from_specs(stored["methods"]), module, stored["target"])
@@ -143,7 +143,7 @@ def _only_network(module: nn.Module) -> str:
     ]
     if len(names) != 1:
         raise InputError(
-            f"The module holds {len(names)} convolutional networks ({name_list(names) or 'none'}). Keep the network in one "
-            "attribute, and name it with target= if there are several."
+            f"The module holds {len(names)} convolutional networks ({name_list(names) or 'none'}). Keep the network "
+            "in one attribute, and name it with target= if there are several."
         )
     return names[0]

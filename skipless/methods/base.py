@@ -1,10 +1,11 @@
-"""What one method can contribute to a run. `Method` calls these hooks on each of its parts."""
+"""A method is its options and these hooks. `MethodRunner` calls them."""
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import Enum
-from typing import Annotated, Any, ClassVar, Literal, get_type_hints
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from skipless.errors import InputError
 from skipless.methods.reparameterize import normalised
 from skipless.methods.teacher_runner import BlockMap, ForwardPair
 from skipless.nn.blocks import Unit
+from skipless.nn.dirac import DiracConv2d
+from skipless.nn.fading import Fade
 from skipless.rewrite.block_graph import BlockGraph
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -22,10 +25,11 @@ NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Init = Literal["auto", "teacher", "random", "dirac"]
 Terms = dict[str, Tensor]  # What is added to the loss, under the names that it is logged by.
+_LOOP_CALLS = {"prepare", "extras", "step", "watching", "loss", "total", "stepped", "logs", "terms", "convert"}
 
 
 class Decision(Enum):
-    """Two methods that make the same choice cannot be combined."""
+    """Two methods that make the same decision cannot be combined."""
 
     SKIPS = "when the skips go"
     KERNELS = "how the convolutions are trained"
@@ -43,13 +47,14 @@ class MethodContext:
     constraints: Constraints
 
 
-@dataclass(eq=False, kw_only=True)
-class Part:
+@dataclass(eq=False)
+class Method:
     """The fields are a method's options, and their annotations are checked."""
 
     name: ClassVar[str]
     decides: ClassVar[frozenset[Decision]] = frozenset()
-    starts_from_teacher: ClassVar[bool] = False  # Even if the network has trained weights of its own.
+    matches_blocks: ClassVar[bool] = False  # From a warm start of the teacher, each block learns the teacher's.
+    accepts_plain: ClassVar[bool] = False  # It may be given a network that has no skips.
     removes_skips: ClassVar[bool] = True
     resizes: ClassVar[bool] = False  # It meets the budget itself, from a student of at least the teacher's size.
     needs_end: ClassVar[bool] = False  # It has nothing to deliver unless it knows how long the run is.
@@ -69,15 +74,33 @@ class Part:
         self.held: list[nn.Module] = []  # Parts of the teacher.
         self.progress, self.turn = 0.0, 0  # The share of the run that is done, and the losses taken so far.
         self.epochs: float | None = None  # The run's length, where it is known in epochs.
+        self.check()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """In a loop of your own, one method can stand for `combine(method)`."""
+            if name not in _LOOP_CALLS:
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+            return getattr(self._alone, name)
+
+    @cached_property
+    def _alone(self) -> Any:
+        from skipless.methods.combining import combine
+
+        return combine(self)
 
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "teacher"}
 
-    def check_beside(self, other: Part) -> None:
-        """Raise if the two cannot work together, for a reason other than a shared Choice."""
+    def check(self) -> None:
+        """Raise if the options contradict each other."""
+
+    def check_beside(self, other: Method) -> None:
+        """Raise if the two cannot work together, for a reason other than a shared Decision."""
 
     def start(self, source: BlockGraph) -> nn.Module:
-        """For Choice.SKIPS: the student, with the weights of `source`."""
+        """For Decision.SKIPS: the student, with the weights of `source`."""
         raise NotImplementedError
 
     def reparameterize_conv(self, conv: nn.Conv2d, warm: bool) -> Unit:
@@ -85,11 +108,11 @@ class Part:
         return normalised(conv, warm)
 
     def attach(self, context: MethodContext) -> BlockMap:
-        """Get ready to train this student, and name the blocks whose outputs `lesson` needs."""
+        """Get ready to train this student, and name the blocks whose outputs `distillation_loss` needs."""
         return {}
 
     def after_attach(self, context: MethodContext, watched: Collection[str]) -> None:
-        """After all have attached. `watched` are the student's blocks whose outputs some lesson needs."""
+        """After all have attached. `watched` are the student's blocks whose outputs some method needs."""
 
     def watch(self) -> AbstractContextManager[Any]:
         """Around the student's forward passes."""
@@ -138,3 +161,23 @@ class Part:
     def is_scheduled(self) -> bool:
         """Whether it needs to know how much of the run is done."""
         return False
+
+
+@dataclass(eq=False)
+class _HasTeacher:
+    teacher: nn.Module | None = field(default=None, repr=False)
+
+
+@dataclass(eq=False)
+class DistillationMethod(Method, _HasTeacher):
+    """A method whose first argument is a teacher: by default a frozen copy of the network."""
+
+    def check(self) -> None:
+        if not isinstance(self.teacher, nn.Module | None):
+            raise InputError(f"The teacher of {self.name} is {type(self.teacher).__name__}. Give a torch.nn.Module.")
+
+
+def undecayed(network: nn.Module) -> set[nn.Parameter]:
+    """The parameters that weight decay must leave alone."""
+    scales = {scale for conv in network.modules() if isinstance(conv, DiracConv2d) for scale in (conv.a, conv.b)}
+    return scales | {alpha for fade in network.modules() if isinstance(fade, Fade) for alpha in fade.parameters()}

@@ -7,21 +7,19 @@ from pkgutil import resolve_name
 from typing import Any
 
 from skipless.catalogue import CATALOGUE
-from skipless.errors import InputError, did_you_mean, name_list
+from skipless.errors import InputError, check_options, did_you_mean, name_list
 from skipless.methods.base import DistillationMethod, Method
+from skipless.methods.runner import MethodRunner
 
 METHODS: dict[str, type[Method]] = {name: resolve_name(f"skipless.methods.{path}") for name, path in CATALOGUE.items()}
 
 Spec = tuple[str, dict[str, Any]]  # A method's name and options.
 
 
-class _Combined(Method):
-    name = "the combination"
-
-
-def combine(*methods: Method) -> Method:
-    """One new Method that does what all of these do. They are left as they are."""
-    parts = sorted((replace(part) for method in methods for part in method.parts), key=lambda part: part.name)
+def combine(*methods: Method | MethodRunner) -> MethodRunner:
+    """What runs copies of these methods as one. They are left as they are."""
+    given = (each for method in methods for each in (method.methods if isinstance(method, MethodRunner) else [method]))
+    parts = sorted(map(replace, given), key=lambda part: part.name)
     for one, other in itertools.combinations(parts, 2):
         if one.name == other.name:
             raise InputError(f"{one.name} is given twice. Give it once.")
@@ -32,10 +30,7 @@ def combine(*methods: Method) -> Method:
     for one, other in itertools.permutations(parts, 2):
         one.check_beside(other)
     _agreed("teacher", None, [part for part in parts if isinstance(part, DistillationMethod)])
-    whole = _Combined(budget=_agreed("budget", 1.0, parts), init=_agreed("init", "auto", parts))
-    whole.parts = parts
-    whole.check()
-    return whole
+    return MethodRunner(parts, _agreed("budget", 1.0, parts), _agreed("init", "auto", parts))
 
 
 def named(name: str, options: dict[str, Any]) -> Method:
@@ -46,19 +41,17 @@ def named(name: str, options: dict[str, Any]) -> Method:
     return METHODS[name](**options)
 
 
-def check_options(method: str, given: Iterable[str], known: list[str]) -> None:
-    if unknown := sorted(set(given) - set(known)):
-        near = did_you_mean(unknown[0], known)
-        raise InputError(f"{method} has no option {name_list(unknown)}. {near}It takes {name_list(known, 20)}.")
-
-
-def from_specs(specs: Iterable[Spec], **shared: Any) -> Method:
+def from_specs(specs: Iterable[Spec], **shared: Any) -> MethodRunner:
     """The combination of these methods, each with the `shared` options that it does not set itself."""
     return combine(*(named(name, shared | options) for name, options in specs))
 
 
-def as_specs(method: Method) -> list[Spec]:
-    return [(part.name, part.options()) for part in method.parts]
+def from_names(names: Iterable[str], **shared: Any) -> MethodRunner:
+    return from_specs(((name, {}) for name in names), **shared)
+
+
+def as_specs(method: MethodRunner) -> list[Spec]:
+    return [(part.name, part.options()) for part in method.methods]
 
 
 def _agreed(option: str, default: Any, parts: list[Any]) -> Any:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from skipless.methods.base import Method
-from skipless.methods.part import Decision
+from skipless.methods.base import Decision, Method
 from skipless.methods.starts import cut_student
 from skipless.rewrite.block_graph import BlockGraph
 
@@ -13,6 +12,7 @@ from skipless.rewrite.block_graph import BlockGraph
 @dataclass(eq=False, kw_only=True)
 class Cut(Method):
     name = "cut"
+    accepts_plain = True
     decides = frozenset({Decision.SKIPS})
 
     def start(self, source: BlockGraph) -> nn.Module:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from skipless.methods.base import Method
-from skipless.methods.part import Decision
+from skipless.methods.base import Decision, Method
 from skipless.nn.blocks import Unit
 from skipless.nn.dirac import DiracConv2d
 from skipless.nn.norms import new_norm, with_norm

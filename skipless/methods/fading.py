@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from skipless.methods.base import Method
-from skipless.methods.part import Decision
+from skipless.methods.base import Decision, Method
 from skipless.methods.starts import branch_of
 from skipless.nn.fading import Fade, FadingBlock
 from skipless.rewrite.block_graph import BlockGraph

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from skipless.methods.base import DistillationMethod
+from skipless.methods.base import Decision, DistillationMethod, Positive, Share, Terms
 from skipless.methods.distances import output_distance
-from skipless.methods.part import Decision, Positive, Share, Terms
 from skipless.methods.teacher_runner import ForwardPair
 
 

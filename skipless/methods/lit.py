@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from skipless.graph.trace import computed, readers, section, trace
+from skipless.methods.base import MethodContext, Positive, Share, Terms
 from skipless.methods.distances import square_error
 from skipless.methods.kd import KD
-from skipless.methods.part import MethodContext, Positive, Share, Terms
 from skipless.methods.teacher_runner import BlockMap, ForwardPair, stage_ends
 from skipless.nn.folding import Foldable
 

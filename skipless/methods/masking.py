@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from skipless.compress.resizer import Change
 from skipless.errors import InputError
-from skipless.methods.part import MethodContext, Share
+from skipless.methods.base import MethodContext, Share
 from skipless.methods.pruning import PruningMethod
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from skipless.errors import InputError
+from skipless.methods.base import NotNegative, Share, Terms
 from skipless.methods.fading import Fading
-from skipless.methods.part import NotNegative, Share, Terms
 from skipless.nn.fading import Fade
 from skipless.rewrite.block_graph import BlockGraph
 

@@ -10,8 +10,7 @@ import torch
 from skipless.compress.resizer import Change, ChannelResizer
 from skipless.errors import InputError
 from skipless.graph.channels import Channels
-from skipless.methods.base import Method
-from skipless.methods.part import Decision, MethodContext, Part
+from skipless.methods.base import Decision, Method, MethodContext
 
 
 @dataclass(eq=False, kw_only=True)
@@ -22,7 +21,7 @@ class PruningMethod(Method):
     removes_skips = False
     needs_end = True
 
-    def check_beside(self, other: Part) -> None:
+    def check_beside(self, other: Method) -> None:
         if Decision.SKIPS in other.decides and other.needs_end:
             raise InputError(
                 f"{self.name} cannot change layers whose skips {other.name} is still fading. Run one after the other, "

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from skipless.errors import InputError
-from skipless.methods.base import Method
-from skipless.methods.part import Decision
+from skipless.methods.base import Decision, Method
 from skipless.nn.blocks import Unit
 from skipless.nn.branches import Branches, MergedBranches
 from skipless.nn.norms import new_norm, with_norm

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skipless.graph.trace import computed, output_of, section
-from skipless.methods.base import DistillationMethod
+from skipless.methods.base import DistillationMethod, MethodContext, Terms
 from skipless.methods.distances import channels_last, output_distance, relative_square_error
-from skipless.methods.part import MethodContext, Terms
 from skipless.methods.teacher_runner import BlockMap, ForwardPair, stage_ends
 from skipless.nn.blocks import Unit
 from skipless.nn.dirac import DiracConv2d
@@ -42,7 +41,7 @@ class ResidualDistillation(DistillationMethod):
     """From trained weights it matches every block and adds KD; from random ones it is the paper's."""
 
     name = "residual-distillation"
-    starts_from_teacher = True
+    matches_blocks = True
 
     feed_tails: bool = True
 

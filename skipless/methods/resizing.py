@@ -1,6 +1,5 @@
 """Neural Rejuvenation (Qiao et al., 2019) and its relatives: score the channels, drop the weak, spend what is freed."""
 
-import logging
 import math
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
@@ -19,9 +18,10 @@ from skipless.compress.widths import Measure, WidthAllocator
 from skipless.errors import InputError
 from skipless.graph.channels import Channels
 from skipless.graph.utilisation import DEAD
+from skipless.methods.base import MethodContext, NotNegative, Positive, Terms
 from skipless.methods.importance import SCORES, scanned
-from skipless.methods.part import MethodContext, NotNegative, Positive, Terms
 from skipless.methods.pruning import PruningMethod
+from skipless.progress import log
 
 CHECKS = 30  # Of the utilisation, before a deadline.
 FADING = 0.5  # The share of the time to a deadline in which the weakest channels are faded out.
@@ -33,8 +33,6 @@ Penalty = Literal["adaptive", "even", "cost", "none"]
 Regrowth = Literal["widen", "restart", "none"]
 Rounds = Annotated[int, Field(ge=1, le=100)]
 Deadline = Annotated[float, Field(gt=0, lt=1)] | None
-
-log = logging.getLogger("skipless")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -133,8 +131,8 @@ class NeuralRejuvenation(PruningMethod):
         if self.allocator.fits(widths := self.resizer.widths()):
             return None
         return (
-            f"The network has not been resized yet, and costs {self.allocator.budget_for(widths):.2f} times the original. "
-            "Train on to the end of the run, or use a later checkpoint."
+            f"The network has not been resized yet, and costs {self.allocator.budget_for(widths):.2f} times the "
+            "original. Train on to the end of the run, or use a later checkpoint."
         )
 
     def forks(self) -> bool:
@@ -165,8 +163,8 @@ class NeuralRejuvenation(PruningMethod):
         allocator, floors = self.allocator, self.allocator.floors()
         if not allocator.fits(allocator.aligned(floors)):
             raise InputError(
-                f"A budget of {allocator.budget:g} is too low for {self.name}, as part of the network cannot be resized. "
-                f"Give at least {_up(allocator.budget_for(allocator.aligned(floors)))}."
+                f"A budget of {allocator.budget:g} is too low for {self.name}, as part of the network cannot be "
+                f"resized. Give at least {_up(allocator.budget_for(allocator.aligned(floors)))}."
             )
         least, most = allocator.share(floors), min(allocator.budget, allocator.share(self.resizer.widths()))
         if self.threshold is not None and not least <= self.threshold < most:

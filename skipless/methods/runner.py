@@ -1,11 +1,10 @@
-"""The life cycle that every way of removing skips shares."""
+"""The life cycle that all methods share: prepare a student, train it, convert it."""
 
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,17 +17,17 @@ from skipless.compress.dynamic_ops import freeze_dynamic_ops
 from skipless.compress.plan import as_stored, blank_student, from_stored, written
 from skipless.compress.warm_start import dynamic_ops_to_freeze, warm_start
 from skipless.errors import InputError
-from skipless.methods.part import Decision, MethodContext, Part, Terms
+from skipless.methods.base import Decision, DistillationMethod, Method, MethodContext, Terms
 from skipless.methods.reparameterize import calibrate_batch_norm, reinitialise, reparameterize
 from skipless.methods.starts import chain_student, cut_student
 from skipless.methods.teacher_runner import TeacherRunner
 from skipless.nn.copying import standard_copy
-from skipless.nn.dirac import DiracConv2d
-from skipless.nn.fading import Fade, FadingBlock
+from skipless.nn.fading import FadingBlock
 from skipless.nn.folding import folded_copy
 from skipless.nn.gradients import safe_gradients
 from skipless.nn.modes import looks_untrained
 from skipless.nn.nonlinearities import Gate
+from skipless.progress import log
 from skipless.rewrite.block_graph import BlockGraph, extract_blocks, no_skips
 
 UNTRAINED = (
@@ -37,28 +36,14 @@ UNTRAINED = (
 )
 STATISTICS_BATCHES = 16
 
-log = logging.getLogger("skipless")
 
+class MethodRunner:
+    """Calls the hooks of one or several methods, which `combine` has checked against each other."""
 
-@dataclass(eq=False, kw_only=True)
-class Method(Part):
-    """One life cycle: prepare, train, convert.
-
-    student = method.prepare(network, inputs)
-    optimiser = AdamW([*student.parameters(), *method.extras.parameters()])
-    for step, (x, y) in enumerate(loader):
-        method.step(step / len(loader))
-        with method.watching(student):
-            loss = cross_entropy(student(x), y)
-        method.total(loss, y).backward()
-        optimiser.step()
-        method.stepped((step + 1) / len(loader), [optimiser])
-    plain = method.convert(student)
-    """
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.parts: list[Method] = [self]
+    def __init__(self, methods: list[Method], budget: float, init: str) -> None:
+        self.methods, self.budget, self.init = methods, budget, init
+        self.turn = 0  # The losses taken so far.
+        self.epochs: float | None = None  # The run's length, where it is known in epochs.
         self.extras = nn.ModuleList()  # Trained beside the network, and not part of the result.
         self.plan: list[dict[str, Any]] = []  # As it is stored.
         self.logits: bool | None = None  # Whether the outputs are logits; None goes by whether there are labels.
@@ -71,7 +56,11 @@ class Method(Part):
         self.has_skips = False  # The student has, for good.
         self._teacher_runner: TeacherRunner | None = None
         self._guard: Any = nullcontext()
-        self.check()
+        keeper = "`init='dirac'`" if init == "dirac" else getattr(self.decider(Decision.SKIPS), "name", None)
+        if keeper and self.first_budget < 1:
+            raise InputError(
+                f"{keeper} keeps the network's layers, so a budget of {budget:g} is too low. Give at least 1."
+            )
 
     @property
     def warm(self) -> bool:
@@ -79,23 +68,27 @@ class Method(Part):
 
     @property
     def names(self) -> list[str]:
-        return [part.name for part in self.parts]
+        return [method.name for method in self.methods]
 
     @property
     def distills(self) -> bool:
-        return any(isinstance(part, DistillationMethod) for part in self.parts)
+        return any(isinstance(method, DistillationMethod) for method in self.methods)
+
+    @property
+    def matches_blocks(self) -> bool:
+        return any(method.matches_blocks for method in self.methods)
 
     @property
     def scheduled(self) -> bool:
-        return any(part.is_scheduled() for part in self.parts)
+        return any(method.is_scheduled() for method in self.methods)
 
     @property
     def keeps_skips(self) -> bool:
-        return not any(part.removes_skips for part in self.parts)
+        return not any(method.removes_skips for method in self.methods)
 
     @property
     def resized(self) -> bool:
-        return any(part.resizes for part in self.parts)
+        return any(method.resizes for method in self.methods)
 
     @property
     def first_budget(self) -> float:
@@ -106,15 +99,8 @@ class Method(Part):
     def can_be_bare(self) -> bool:
         return self.warm and not (self.decider(Decision.SKIPS) or self.decider(Decision.KERNELS))
 
-    def decider(self, choice: Decision) -> Method | None:
-        return next((part for part in self.parts if choice in part.decides), None)
-
-    def check(self) -> None:
-        keeper = "init='dirac'" if self.init == "dirac" else getattr(self.decider(Decision.SKIPS), "name", None)
-        if keeper and self.first_budget < 1:
-            raise InputError(
-                f"{keeper} keeps the network's layers, so a budget of {self.budget:g} is too low. Give at least 1."
-            )
+    def decider(self, decision: Decision) -> Method | None:
+        return next((method for method in self.methods if decision in method.decides), None)
 
     def prepare(self, network: nn.Module, inputs: Iterable[Tensor]) -> nn.Module:
         """The network to train. `network` is left as it is; `inputs` are batches of what it takes."""
@@ -126,8 +112,7 @@ class Method(Part):
         if self.init == "auto":
             self.init = "random" if untrained and not (self.distills and self.first_budget < 1) else "teacher"
             log.info("skipless: the network looks %s, so init=%r.", "untrained" if untrained else "trained", self.init)
-        replaces = any(part.starts_from_teacher for part in self.parts)
-        self._from_teacher = self.warm and (untrained or (replaces and self.decider(Decision.SKIPS) is None))
+        self._from_teacher = self.warm and (untrained or (self.matches_blocks and self.decider(Decision.SKIPS) is None))
         first = next(batches := iter(inputs), None)
         if first is None:
             raise InputError("There are no inputs to prepare the network on. Give at least one batch.")
@@ -151,12 +136,12 @@ class Method(Part):
 
     def states(self) -> dict[str, dict[str, Any]]:
         """The part of the layout that changes in training, such as the widths."""
-        return {part.name: state for part in self.parts if (state := part.state())}
+        return {method.name: state for method in self.methods if (state := method.state())}
 
     def load_states(self, states: dict[str, dict[str, Any]]) -> None:
-        for part in self.parts:
-            if part.name in states:
-                part.load_state(states[part.name])
+        for method in self.methods:
+            if method.name in states:
+                method.load_state(states[method.name])
 
     def restore(self, network: nn.Module, example: Tensor, layout: dict[str, Any]) -> nn.Module:
         """As `prepare`, to an earlier layout and with placeholder weights."""
@@ -187,20 +172,20 @@ class Method(Part):
 
     def step(self, progress: float) -> None:
         """Move the schedules to this share of the run. Call it once before each optimiser step."""
-        for part in self.parts:
-            part.progress, part.epochs = progress, self.epochs
-            part.advance()
+        for method in self.methods:
+            method.progress, method.epochs = progress, self.epochs
+            method.advance()
 
     def stepped(self, progress: float, optimisers: Sequence[Optimizer]) -> bool:
         """Call it after each optimiser step. True means that parameters were replaced, in the optimisers too."""
-        for part in self.parts:
-            part.progress = progress
-        return any([part.after_step(optimisers) for part in self.parts])  # noqa: C419 (Each must be called.)
+        for method in self.methods:
+            method.progress = progress
+        return any([method.after_step(optimisers) for method in self.methods])  # noqa: C419 (Each must be called.)
 
     def end(self) -> None:
         """Bring the schedules to their ends, after a run of the whole length."""
-        for part in self.parts:
-            part.finish()
+        for method in self.methods:
+            method.finish()
 
     @contextmanager
     def watching(self, network: nn.Module) -> Iterator[None]:
@@ -211,23 +196,23 @@ class Method(Part):
             nullcontext() if self._teacher_runner is None else self._teacher_runner.watching(network),
             ExitStack() as stack,
         ):
-            for part in self.parts:
-                stack.enter_context(part.watch())
+            for method in self.methods:
+                stack.enter_context(method.watch())
             yield
 
     def loss(self, labels: Tensor | None = None) -> Tensor:
         """The method's own terms for the passes that were just watched."""
-        terms = {name: term for part in self.parts for name, term in part.penalty_loss().items()}
+        terms = {name: term for method in self.methods for name, term in method.penalty_loss().items()}
         if self._teacher_runner is not None:
             if self._teacher_untrained:
                 raise InputError(UNTRAINED)
             passes = list(self._teacher_runner.pairs(labels, self.logits))
-            for part, pair in itertools.product(self.parts, passes):
-                part.turn = self.turn
+            for method, pair in itertools.product(self.methods, passes):
+                method.turn = self.turn
                 with self._guard:
                     terms |= {
                         name: terms.get(name, 0) + term / len(passes)
-                        for name, term in part.distillation_loss(pair).items()
+                        for name, term in method.distillation_loss(pair).items()
                     }
             self.turn += 1
         self.terms = {name: term.detach() for name, term in terms.items()}
@@ -235,19 +220,19 @@ class Method(Part):
 
     def total(self, task_loss: Tensor, labels: Tensor | None = None) -> Tensor:
         """The loss to step on: the task's, at the weight that the method gives it, and the method's own."""
-        task, own = math.prod(part.task_weight() for part in self.parts) * task_loss, self.loss(labels)
+        task, own = math.prod(method.task_weight() for method in self.methods) * task_loss, self.loss(labels)
         self.terms["task"] = task.detach()
         return task + own
 
     def logs(self) -> dict[str, Tensor]:
-        return {name: value for part in self.parts for name, value in part.metrics().items()}
+        return {name: value for method in self.methods for name, value in method.metrics().items()}
 
     def why_unfinished(self, network: nn.Module) -> str | None:
-        return _skips_left(network) or next(filter(None, (part.unfinished() for part in self.parts)), None)
+        return _skips_left(network) or next(filter(None, (method.unfinished() for method in self.methods)), None)
 
     def why_forked(self) -> str | None:
         """Why the network will not be plain even when it is finished."""
-        if any(part.forks() for part in self.parts):
+        if any(method.forks() for method in self.methods):
             return "cross-attention forks it. Give cross='connected' for a plain one"
         return "its skips stay. Add ResidualDistillation or Cut, or use skipless.convert" if self.has_skips else None
 
@@ -257,9 +242,12 @@ class Method(Part):
             raise InputError(reason)
         return folded_copy(network)
 
+    def with_extras(self, network: nn.Module) -> nn.ModuleDict:
+        return nn.ModuleDict({"network": network, "extras": self.extras})
+
     def to(self, *args: Any, **kwargs: Any) -> None:
         """Move what the method holds outside the network, as `nn.Module.to` does."""
-        held = [module for part in self.parts for module in part.held]
+        held = [module for method in self.methods for module in method.held]
         for module in (self.extras, *held, *([self._teacher_runner.whole] if self._teacher_runner else [])):
             module.to(*args, **kwargs)
 
@@ -281,19 +269,22 @@ class Method(Part):
     def _attached(self, student: nn.Module, source: BlockGraph, teacher: BlockGraph) -> nn.Module:
         if self.freeze is not None:
             self.freeze(student)
-        kept = written(from_stored(self.plan, source))
+        self.block_plans = from_stored(self.plan, source)
+        kept = written(self.block_plans)
         context = MethodContext(student.eval(), source, teacher, self.warm, kept, self.budget, self.constraints)
-        places = {path: own for part in self.parts for path, own in part.attach(context).items()}
-        for part in self.parts:
-            part.after_attach(context, places.values())
+        places = {path: own for method in self.methods for path, own in method.attach(context).items()}
+        for method in self.methods:
+            method.after_attach(context, places.values())
         self.load_states(self._recalled)
         self._teacher_runner = TeacherRunner(teacher, places) if self.distills else None
-        self.extras = nn.ModuleList(module for part in self.parts for module in part.added)
+        self.extras = nn.ModuleList(module for method in self.methods for module in method.added)
         return student
 
     def _teacher(self, network: nn.Module) -> nn.Module:
         given = [
-            part.teacher for part in self.parts if isinstance(part, DistillationMethod) and part.teacher is not None
+            method.teacher
+            for method in self.methods
+            if isinstance(method, DistillationMethod) and method.teacher is not None
         ]
         return given[0] if given else network
 
@@ -315,7 +306,8 @@ class Method(Part):
     def _start(self, source: BlockGraph, batches: list[Tensor], report: Callable[[float], None]) -> nn.Module:
         keeper, budget = self.decider(Decision.SKIPS), self.first_budget
         if not source.nodes and source.original is None:
-            if (self.decider(Decision.KERNELS) is None and self.names != ["cut"]) or (keeper and keeper.is_scheduled()):
+            changes_kernels = self.decider(Decision.KERNELS) or all(method.accepts_plain for method in self.methods)
+            if not changes_kernels or (keeper and keeper.is_scheduled()):
                 raise no_skips(type(source.model).__name__)
             if budget < 1:
                 raise InputError("A network without skips keeps its layers. Give a budget of at least 1.")
@@ -323,9 +315,8 @@ class Method(Part):
         if keeper is not None:
             return keeper.start(source)
         if batches:
-            constraints = (
-                replace(self.constraints, splits=False) if self.resized else self.constraints
-            )  # Groups would tie the widths.
+            # Groups would tie the widths that resizing changes.
+            constraints = replace(self.constraints, splits=self.constraints.splits and not self.resized)
             plan, student = warm_start(source, budget, constraints, batches, report)
             self.plan = as_stored(plan)
             return student
@@ -333,21 +324,11 @@ class Method(Part):
             self.plan = as_stored(even_plan(source, budget, self.constraints))
         return blank_student(source, from_stored(self.plan, source)) if self.plan else cut_student(source, self._padded)
 
-    def _reparameterizer(self) -> Part:
-        own_kernels = (part for part in self.parts if type(part).reparameterize_conv is not Part.reparameterize_conv)
-        return self.decider(Decision.KERNELS) or self.decider(Decision.SKIPS) or next(own_kernels, self)
-
-
-@dataclass(eq=False)
-class DistillationMethod(Method):
-    """A method with a teacher: by default a frozen copy of the network."""
-
-    teacher: nn.Module | None = field(default=None, repr=False)
-
-    def check(self) -> None:
-        super().check()
-        if not isinstance(self.teacher, nn.Module | None):
-            raise InputError(f"The teacher of {self.name} is {type(self.teacher).__name__}. Give a torch.nn.Module.")
+    def _reparameterizer(self) -> Method:
+        own_kernels = (
+            method for method in self.methods if type(method).reparameterize_conv is not Method.reparameterize_conv
+        )
+        return self.decider(Decision.KERNELS) or self.decider(Decision.SKIPS) or next(own_kernels, self.methods[0])
 
 
 def _skips_left(network: nn.Module) -> str | None:
@@ -359,9 +340,3 @@ def _skips_left(network: nn.Module) -> str | None:
             "checkpoint."
         )
     return None
-
-
-def undecayed(network: nn.Module) -> set[nn.Parameter]:
-    """The parameters that weight decay must leave alone."""
-    scales = {scale for conv in network.modules() if isinstance(conv, DiracConv2d) for scale in (conv.a, conv.b)}
-    return scales | {alpha for fade in network.modules() if isinstance(fade, Fade) for alpha in fade.parameters()}

@@ -12,10 +12,10 @@ from skipless.nn.norms import norm_with
 from skipless.rewrite.block_graph import BlockGraph
 
 
-def cut_student(block_graph: BlockGraph, padded: bool = False) -> nn.Module:
+def cut_student(teacher: BlockGraph, padded: bool = False) -> nn.Module:
     """The network without its shortcuts."""
-    blocks = {path: block_graph.block(path) for path in block_graph.nodes}
-    return block_graph.with_blocks(
+    blocks = {path: teacher.block(path) for path in teacher.nodes}
+    return teacher.with_blocks(
         {path: branch_of(block, block.nonlinearities[-1], padded) for path, block in blocks.items()}
     )
 
@@ -27,10 +27,10 @@ def branch_of(block: ResidualBlock, last: Nonlinearity, padded: bool = False) ->
     return PlainBlock.of(convs, [*block.nonlinearities[:-1], last], norms)
 
 
-def chain_student(block_graph: BlockGraph) -> nn.Module:
+def chain_student(teacher: BlockGraph) -> nn.Module:
     """A network that has no skips, with each convolution and its BatchNorm as a plain block."""
-    student = block_graph.with_blocks({})
-    for node in computed(block_graph.graph):
+    student = teacher.with_blocks({})
+    for node in computed(teacher.graph):
         conv, path, after = layer(node), str(node.target), readers(node)
         if not (isinstance(conv, nn.Conv2d) and is_centred(conv)):
             continue

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from skipless.methods.base import DistillationMethod
+from skipless.methods.base import Decision, DistillationMethod, Positive, Share, Terms
 from skipless.methods.distances import square_error
 from skipless.methods.fading import Fading
-from skipless.methods.part import Decision, Positive, Share, Terms
 from skipless.methods.teacher_runner import ForwardPair
 from skipless.nn.fading import Fade
 from skipless.nn.modes import tensors_in

@@ -85,7 +85,7 @@ class ResidualBlock(nn.Module):
         return [None if isinstance(nonlinearity, nn.Identity) else nonlinearity for nonlinearity in self.between]
 
     def preactivations(self, x: Tensor, past: tuple[type[DynamicOp], ...] = ()) -> list[Tensor]:
-        """Each convolution's output, after the dynamic ops of the kinds in `past` that follow it at once; then the sum."""
+        """Each convolution's output, after the ops of the kinds in `past` that follow it at once; then the sum."""
         values, hidden = [], x
         for conv, nonlinearity in zip(self.branch[:-1], self.nonlinearities, strict=False):
             hidden, parts = conv(hidden), layers_of(nonlinearity)

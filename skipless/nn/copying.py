@@ -29,7 +29,8 @@ def standard_copy[M: nn.Module](model: M, replaced: dict[int, Any] | None = None
         model = copy.deepcopy(model, computed | (replaced or {}))
     except (RuntimeError, TypeError, copy.Error) as error:
         raise InputError(
-            f"{type(model).__name__} cannot be copied: {first_line(error)}. Keep only layers, weights and settings in it."
+            f"{type(model).__name__} cannot be copied: {first_line(error)}. Keep only layers, weights and settings in "
+            "it."
         ) from error
     for module in list(model.modules()):
         for hook in list(module._forward_pre_hooks.values()):

@@ -45,6 +45,12 @@ def tensors_in(output: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
 
 
+def labels_in(batch: Any) -> Tensor | None:
+    """The batch's class indices, if exactly one tensor looks like them."""
+    found = [each for each in tensors_in(batch) if each.ndim == 1 and each.dtype == torch.long]
+    return found[0] if len(found) == 1 else None
+
+
 def noise_like(example: Tensor) -> Tensor:
     """A fixed input that exercises every channel, as the example may be all zeros."""
     return torch.randn(example.shape, generator=torch.Generator().manual_seed(0)).to(example)

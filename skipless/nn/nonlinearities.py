@@ -103,7 +103,7 @@ def activate(nonlinearity: Nonlinearity, x: Tensor) -> Tensor:
 
 
 def reindex(nonlinearity: Nonlinearity, origins: Tensor, exact: bool = False) -> Nonlinearity:
-    """The nonlinearity for a layer whose channel i is the teacher's `origins[i]`, or carries something where that is −1."""
+    """A copy for a layer whose channel i is the teacher's `origins[i]`, or carries something where that is −1."""
     parts, own = copy.deepcopy(layers_of(nonlinearity)), origins >= 0
     for number, part in enumerate(parts):
         if isinstance(part, Gate):
