@@ -10,7 +10,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from skipless.reports.figures import Report
+from skipless.reports.schema import Report, Role
 from skipless.reports.tables import npu_forms
 
 # Stand-ins for the page's CSS variables.
@@ -22,7 +22,7 @@ _STYLE: Any = {
     **{"axes.spines.top": False, "axes.spines.right": False, "font.size": 9.5, "font.family": "sans-serif"},
     **{"svg.fonttype": "none", "text.parse_math": False, "svg.hashsalt": "skipless"},
 }
-_COLOURS = {"teacher": TEACHER, "result": RESULT}
+_COLOURS: dict[Role, str] = {"teacher": TEACHER, "result": RESULT}
 
 
 def svg(draw: Callable[[Figure, Report], None], report: Report) -> str:
@@ -35,7 +35,7 @@ def svg(draw: Callable[[Figure, Report], None], report: Report) -> str:
     return re.sub("|".join(_VARIABLES), lambda colour: f"var(--{_VARIABLES[colour[0]]})", text)
 
 
-def _networks(report: Report) -> list[str]:
+def _networks(report: Report) -> list[Role]:
     return [name for name in _COLOURS if name in report]
 
 
@@ -116,7 +116,7 @@ def candidates(figure: Figure, report: Report) -> None:
         axes.plot(
             [report["result"]["macs"] / report["teacher"]["macs"]], [0], "D", color=RESULT, label="Exact conversion"
         )
-    axes.axhline(-report["limits"]["max_drop"], color=SKIP, linestyle=":", label="--max-drop")
+    axes.axhline(-report["limits"]["max_drop"], color=SKIP, linestyle=":", label="The allowed loss")
     low, high = axes.get_xlim()
     axes.set(
         xlabel="MACs, as a multiple of the teacher's",

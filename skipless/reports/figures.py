@@ -3,16 +3,16 @@
 import platform
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import cast
 
 import onnxruntime
 
-from skipless.deploy.export import Exported
 from skipless.deploy.structure import read_structure
 from skipless.deploy.timing import measure_latency
+from skipless.reports.schema import ComparisonFacts, Latency, Network, Report, Role
+from skipless.serialization.migrations import REPORT_VERSION
 from skipless.tasks import Comparison
 
-FORMAT_VERSION = 2
 REPORT_FILE, PAGE_FILE = "report.json", "report.html"
 BASIS = {
     **dict.fromkeys(("skips", "parameters", "macs", "peak_activation_bytes", "layers"), "analytic"),
@@ -20,31 +20,29 @@ BASIS = {
     "npu": "estimated",
 }
 
-Report = dict[str, Any]
 
-
-def new_report(command: str, files: Mapping[str, bytes]) -> Report:
-    """The structure, cost and latency of each file, under its key."""
-    report: Report = {"format_version": FORMAT_VERSION, "command": command, "status": "ok", "summary": []}
-    for name, latency in latency_facts(files).items():
-        report[name] = structure_facts(files[name]) | latency | {"accuracy": None}
+def new_report(command: str, files: Mapping[Role, bytes]) -> Report:
+    """The structure, cost and latency of each file, under its role."""
     runtime = f"ONNX Runtime {onnxruntime.__version__}, one {platform.machine()} thread, one image"
-    return report | {"basis": dict(BASIS), "runtime": runtime}
+    report = Report(
+        format_version=REPORT_VERSION, command=command, status="ok", summary=[], basis=dict(BASIS), runtime=runtime
+    )
+    for name, latency in latency_facts(files).items():
+        structure = read_structure(files[name])
+        report[name] = Network(
+            plain=structure.plain,
+            skips=structure.skips,
+            parameters=structure.cost.parameters,
+            macs=structure.cost.macs,
+            peak_activation_bytes=structure.cost.peak_activations,
+            layers=[asdict(layer) for layer in structure.layers],
+            accuracy=None,
+            **latency,
+        )
+    return report
 
 
-def structure_facts(content: bytes) -> dict[str, Any]:
-    structure = read_structure(content)
-    return {
-        "plain": structure.plain,
-        "skips": structure.skips,
-        "parameters": structure.cost.parameters,
-        "macs": structure.cost.macs,
-        "peak_activation_bytes": structure.cost.peak_activations,
-        "layers": [asdict(layer) for layer in structure.layers],
-    }
-
-
-def latency_facts(files: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:
+def latency_facts(files: Mapping[Role, bytes]) -> dict[Role, Latency]:
     return {
         name: {
             "latency_ms": latency.median_ms,
@@ -56,12 +54,8 @@ def latency_facts(files: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:
     }
 
 
-def file_facts(file: Exported) -> dict[str, Any]:
-    return {"opset": file.opset, "error_against_pytorch": file.error}
-
-
-def comparison_facts(comparison: Comparison) -> dict[str, Any]:
-    return asdict(comparison) | {"drop_interval_95": comparison.interval}
+def comparison_facts(comparison: Comparison) -> ComparisonFacts:
+    return cast(ComparisonFacts, asdict(comparison) | {"drop_interval_95": comparison.interval})
 
 
 def add_comparison(report: Report, comparison: Comparison) -> None:

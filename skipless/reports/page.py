@@ -1,12 +1,10 @@
 """`report.html`: one page that needs nothing else."""
 
-from pathlib import Path
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from skipless.files import as_json, write_all
 from skipless.reports import charts
-from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report
+from skipless.reports.headline import key_figures, measured_on
+from skipless.reports.schema import Report
 from skipless.reports.tables import cost_table, npu_table, utilisation_table
 
 
@@ -24,6 +22,8 @@ def page(report: Report) -> bytes:
         environment.get_template("page.html")
         .render(
             report=report,
+            figures=key_figures(report),
+            measured_on=measured_on(report),
             costs=cost_table(report),
             npu=npu_table(report) if "npu" in report else None,
             utilisation={
@@ -35,7 +35,3 @@ def page(report: Report) -> bytes:
         )
         .encode(errors="replace")
     )
-
-
-def write_report(folder: Path, report: Report) -> None:
-    write_all({folder / PAGE_FILE: page(report), folder / REPORT_FILE: as_json(report)})

@@ -1,9 +1,9 @@
 """A report's figures as rows of text, for the terminal and the page alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from skipless.reports.figures import Report
+from skipless.reports.schema import Report
 
 Table = list[list[str]]  # The first row holds the titles, and the last column each figure's basis.
 
@@ -16,24 +16,21 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "latency_ms": ("CPU latency", "{:.2f} ms".format),
 }
 _KIB = "{:,.0f} KiB".format
-_NPU: list[tuple[str, str, str, Callable[[Any], str]]] = [
-    ("Least SRAM", "least", "sram_kib", _KIB),
-    ("Its cycles", "least", "cycles", lambda value: f"{value / 1e6:,.3f} M"),
-    ("Fewest cycles", "chosen", "cycles", lambda value: f"{value / 1e6:,.3f} M"),
-    ("Their time", "chosen", "milliseconds", "{:,.2f} ms".format),
-    ("Their SRAM", "chosen", "sram_kib", _KIB),
-    ("Flash or DRAM", "chosen", "flash_kib", _KIB),
-    ("External traffic", "chosen", "external_traffic_kib", _KIB),
-    ("On the CPU", "chosen", "cpu_operators", lambda value: str(len(value))),
+_NPU: list[tuple[str, str, Callable[[Any], str]]] = [
+    ("SRAM", "sram_kib", _KIB),
+    ("cycles", "cycles", lambda value: f"{value / 1e6:,.3f} M"),
+    ("time", "milliseconds", "{:,.2f} ms".format),
+    ("flash or DRAM", "flash_kib", _KIB),
+    ("external traffic", "external_traffic_kib", _KIB),
+    ("operators on the CPU", "cpu_operators", lambda value: str(len(value))),
 ]
-_CACHED = {"Fewest cycles": "Cycles", "Their time": "Time", "Their SRAM": "SRAM as cache"}  # There is one build.
 
 
 def cost_table(report: Report) -> Table:
     names, int8 = list(report["titles"]), report.get("int8", {})
     rows = [["", *report["titles"].values(), ""]]
 
-    def add(title: str, source: Report, figure: str, written: Callable[[Any], str], basis: str) -> None:
+    def add(title: str, source: Mapping[Any, Any], figure: str, written: Callable[[Any], str], basis: str) -> None:
         values = [source.get(name, {}).get(figure) for name in names]
         if any(value is not None for value in values):
             rows.append([title, *("" if value is None else written(value) for value in values), basis])
@@ -62,25 +59,24 @@ def utilisation_table(layers: list[dict[str, Any]]) -> Table:
     return [["Layer", "Channels", "Live", "Utilisation", ""], *rows]
 
 
-def npu_forms(report: Report) -> dict[str, Report]:
+def npu_forms(report: Report) -> dict[str, dict[str, Any]]:
     """Each compiled form of each network, by its title."""
     return {
         title + suffix: report["npu"][name][form]
         for name, title in report["titles"].items()
-        for form, suffix in (("exported", ""), ("rewritten", ", split"))
+        for form, suffix in (("exported", ""), ("rewritten", ", pool split"))
         if report["npu"].get(name, {}).get(form)
     }
 
 
 def npu_table(report: Report) -> Table:
-    forms, cached = npu_forms(report), report["npu"].get("sram_is_cache")
+    forms = npu_forms(report)
+    builds = [("Smallest build", "least", _NPU[:3]), ("Fastest build", "chosen", _NPU)]
     rows = [
-        [
-            _CACHED.get(title, title) if cached else title,
-            *(written(form[point][figure]) for form in forms.values()),
-            "estimated",
-        ]
-        for title, point, figure, written in _NPU
-        if not (cached and point == "least")
+        [f"{build}: {title}", *(written(form[point][figure]) for form in forms.values()), "estimated"]
+        for build, point, figures in (
+            [("With SRAM as a cache", "chosen", _NPU)] if report["npu"].get("sram_is_cache") else builds
+        )
+        for title, figure, written in figures
     ]
     return [[report["target"]["name"], *forms, ""], *rows]

@@ -1,164 +1,212 @@
-"""A report in sentences, the worst news first."""
+"""Judging a report: the limits that it misses, one sentence of verdict, and what to do next."""
 
 import math
-import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from skipless.errors import name_list, option_spelling
 from skipless.nn.modes import EXACT
 from skipless.nn.nonlinearities import gates_left
-from skipless.reports.advice import advice, hardware_lines, hardware_misses
-from skipless.reports.figures import Report
+from skipless.reports.findings import COSTS, CostName, cost_ratio, findings
+from skipless.reports.headline import delivered_comparison, in_words, memory_kind, ratios
+from skipless.reports.schema import ComparisonFacts, Report
 
-NOT_PLAIN = "the file is not plain: something outside the residual blocks forks or joins"
-COSTS = {"macs": "MACs", "parameters": "parameters", "peak_activation_bytes": "peak memory"}
-
-
-def conclude(report: Report) -> None:
-    """Add the status, the summary and the one sentence that heads the page."""
-    misses, tell = {
-        "distill": (_distill_misses, _distill_lines),
-        "convert": (_distill_misses, _distill_lines),
-        "train": (_train_misses, _train_lines),
-        "report": (lambda _: [], _survey_lines),
-    }[report["command"]]
-    own, lines = misses(report), [*tell(report), *hardware_lines(report)]
-    if report["command"] in ("convert", "distill") and "npu" in report:
-        lines.append(advice(report))
-    if missed := [*own, *hardware_misses(report)]:
-        lines.insert(0, f"LIMIT MISSED: {'; '.join(missed)}.{_way_out(report) if own else ''}")
-    report["status"], report["summary"] = "limit-missed" if missed else "ok", lines + _unreadable_lines(report)
-    report["verdict"] = lines[0] if missed or report["command"] == "train" else advice(report)
+CLEAR = 0.05  # A smaller change in memory or time is no reason to change a network.
+CYCLES_SPREAD = 0.02  # Cycles follow how well the weights compress, and so what the quantiser was calibrated on.
 
 
-def _way_out(report: Report) -> str:
-    gates = report["result"].get("gates") and not report["limits"].get("keep_gates") and "teacher" in report
-    words = " Add --drop-gates to replace the gates by their means, or --keep-gates to accept them." if gates else ""
-    if report.get("comparison", {}).get("drop", 0) <= report["limits"]["max_drop"] or report["result"]["exact"]:
-        return words
-    if report["command"] == "convert":
-        return (
-            f"{words} Give a larger --budget, or train this one: run skipless distill with the model as --teacher, "
-            f"the same options and --resume --time 10m --out {shlex.quote(report['folder'])}"
-        )
-    wider = "" if report["training"].get("keeps_layers") else ", or give a larger --budget"
-    return f"{words} Train on with --resume and a longer --time{wider}." if report["training"]["steps"] else words
+class Miss(NamedTuple):
+    what: str
+    way_out: str
 
 
-def _not_plain(report: Report) -> list[str]:
-    if report["result"]["plain"] or not report["result"].get("gates"):
-        return [] if report["result"]["plain"] else [NOT_PLAIN]
-    return [] if report["limits"].get("keep_gates") else [f"the result is {gates_left(report['result']['gates'])}"]
+def conclude(report: Report, hardware_only: bool = False) -> None:
+    """Add the status, the verdict, the next steps and the findings."""
+    missed, spell = (
+        [*(() if hardware_only else _network_misses(report)), *_hardware_misses(report)],
+        option_spelling.get(),
+    )
+    judgement = judge(report)
+    report["status"] = "limit-missed" if missed else "ok"
+    report["verdict"] = spell(f"LIMIT MISSED: {'; '.join(each.what for each in missed)}." if missed else judgement)
+    steps = dict.fromkeys(each.way_out for each in missed) or _next_steps(report)
+    report["next_steps"] = [spell(step) for step in steps]
+    report["summary"] = [report["verdict"], *map(spell, [*[judgement] * bool(missed), *findings(report)])]
 
 
-def ratio(report: Report, figure: str, network: str = "result") -> float:
-    return report[network][figure] / report["teacher"][figure]
-
-
-def costs_more(report: Report) -> bool:
-    return any(ratio(report, figure) > 1 for figure in COSTS)
-
-
-def _distill_misses(report: Report) -> list[str]:
-    missed, comparison, limits = _not_plain(report), report.get("comparison"), report["limits"]
-    kib = report["result"]["peak_activation_bytes"] / 1024
-    if "npu" not in report and kib > (limits.get("max_sram") or math.inf):  # A compiler knows better.
-        missed.append(f"a layer holds {kib:,.1f} KiB, more than --max-sram {limits['max_sram']:g}")
-    if comparison and comparison["drop"] > limits["max_drop"] + 1e-9:
-        loses = "loses" if comparison["accuracy"] is not None else "loses an estimated"
-        missed.append(
-            f"the result {loses} {comparison['drop']:.2f} points, more than --max-drop {limits['max_drop']:g}"
-        )
-    if (budget := limits["budget"]) is not None:
-        ceilings = {"macs": budget, "parameters": budget} | ({"peak_activation_bytes": 1} if budget <= 1 else {})
-        over = [COSTS[figure] for figure, most in ceilings.items() if ratio(report, figure) > most]
-        missed += [f"the result is over --budget {budget:g} in {' and '.join(over)}"] if over else []
-    if report["result"]["exact"] and report["result"]["error_against_teacher"] > EXACT:
-        missed.append(f"the conversion differs from the teacher by {report['result']['error_against_teacher']:.1e}")
-    return missed
-
-
-def _distill_lines(report: Report) -> list[str]:
-    lines = [_cost_line(report)]
-    if gates := report["result"].get("gates"):
-        lines.append(f"It is {gates_left(gates, len(gates))}.")
-    if "same_size" in report:
-        lines.append(
-            f"A plain network of the teacher's size would take {_costs(report, 'same_size')}. To train it: "
-            f"{report['same_size']['command']}"
-        )
-    if report["result"]["exact"]:
-        lines.append(
-            f"It is exact: its logits differ from the teacher's by {report['result']['error_against_teacher']:.1e} of "
-            "the largest."
-        )
-    if "comparison" in report:
-        lines.append(_accuracy_line(report))
-    return lines
-
-
-def _train_misses(report: Report) -> list[str]:
-    training = report["training"]
-    return _not_plain(report) if training.get("methods") and not training.get("keeps_skips") else []
-
-
-def _train_lines(report: Report) -> list[str]:
-    result, methods, data = report["result"], report["training"].get("methods"), report["data"]
-    made = f", made plain by {' and '.join(methods)}," if methods and result["plain"] else ""
-    images = f"{data['quoted']:,} {data['quoted_on']}" if "quoted" in data else data["quoted_on"]
-    return [
-        f"{report['name']}{made} scores {result['accuracy']:.2f}% over {len(report['classes'])} classes on {images} "
-        f"after {report['training']['epochs']:.1f} epochs."
+def judge(report: Report) -> str:
+    """Whether removing the skips pays."""
+    teacher, result = report.get("teacher"), report["result"]
+    if teacher is None:
+        return _alone(report)
+    (memory, time), kind = ratios(report), memory_kind(report)
+    changes = [
+        in_words(memory, f"less {kind}", f"more {kind}", f"the same {kind}"),
+        in_words(time, "faster", "slower", "as fast"),
     ]
+    signs = [(ratio > 1.005) - (ratio < 0.995) for ratio in (memory, time)]
+    # The smallest build and the fastest are different ones.
+    joiner = ", but " if signs[0] * signs[1] < 0 else " or " if kind == "SRAM" and signs == [-1, -1] else " and "
+    figures = joiner.join(changes[:: -1 if time < memory and signs[1] < signs[0] else 1])
+    figures += f" on {report['target']['name']}" if "npu" in report else " on this CPU"
+    if found := delivered_comparison(report)[1]:
+        figures += f", for{' an estimated' * (found['accuracy'] is None)} {0 - found['drop']:+.2f} points of accuracy"
+    elif not (result.get("exact") or result.get("untrained")):
+        figures += "; accuracy was not compared"
+    if result["skips"] >= teacher["skips"]:
+        return f"Against the baseline: {figures}."
+    times = (
+        (time * (1 - CYCLES_SPREAD), time * (1 + CYCLES_SPREAD))
+        if "npu" in report
+        else result["latency_ratio_interval_99"]
+    )
+    left = f", with {result['skips']} of the {teacher['skips']} skips left" * bool(result["skips"])
+    return f"{_advice(memory, *times)}: {figures}{left}."
 
 
-def _survey_lines(report: Report) -> list[str]:
-    lines = [advice(report)]
-    if report["result"]["untrained"]:
-        lines.append(
-            "That is this file with its shortcuts deleted, good for cost only. skipless distill trains a network that "
-            "keeps the accuracy, and at --budget 1 spends the shortcuts' MACs on wider layers."
+def _advice(memory: float, fastest: float, slowest: float) -> str:
+    """Only what holds over the whole interval of the time, so that measuring again cannot give the opposite."""
+    if memory <= 1 - CLEAR:
+        if fastest >= 1 + CLEAR:
+            return "Removing the skips is a trade-off"
+        return (
+            "Removing the skips pays" if slowest < 1 + CLEAR else "Removing the skips saves memory, and may cost time"
         )
-        if left := report["result"]["skips"]:
-            lines.append(f"The other {left} stay: later layers are shaped by what they join, as in a concatenation.")
-    if len(set(report["input_shapes"])) > 1:
-        lines.append(f"The inputs differ: {' and '.join(report['input_shapes'])}.")
-    return lines
+    if fastest > 1 - CLEAR:
+        return "Keep your skips, unless your chip cannot add"
+    if slowest > 1 - CLEAR:
+        return "Too close to call"
+    return "Removing the skips pays" if memory < 1 + CLEAR else "Removing the skips is a trade-off"
 
 
-def _unreadable_lines(report: Report) -> list[str]:
-    data = report.get("data", {})
-    lines = [f"Left out: {what}." for what in data.get("left_out", ())]
-    if unreadable := data.get("unreadable"):
-        lines.append(f"{len(unreadable)} unreadable images were left out, such as {unreadable[0]}.")
-    return lines
+def _alone(report: Report) -> str:
+    result, methods = report["result"], report.get("training", {}).get("methods")
+    state = (
+        "is plain"
+        if result["plain"]
+        else f"has {result['skips']} skips"
+        if result["skips"]
+        else "has no skips, but forks"
+    )
+    if report["command"] == "report":
+        stuck = ", and none can be deleted with its layers left as they are" * bool(result["skips"])
+        return f"This network {state}{stuck}."
+    state += f", by {' and '.join(methods)}" if methods and result["plain"] else ""
+    if result["accuracy"] is None:
+        return f"{report['name']} {state}."
+    trained = f" after {report['training']['epochs']:.1f} epochs" if "training" in report else ""
+    return (
+        f"{report['name']} {state}, and scores {result['accuracy']:.2f}% over {len(report['classes'] or ())} "
+        f"classes{trained}."
+    )
 
 
-def _costs(report: Report, network: str) -> str:
-    figures = [f"{ratio(report, figure, network):.2f}× the {name}" for figure, name in COSTS.items()]
-    return f"{', '.join(figures)} and {report[network]['latency_ratio']:.2f}× the CPU time"
+def _next_steps(report: Report) -> Iterator[str]:
+    result = report["result"]
+    if "same_size" in report:
+        yield f"For a plain network of the teacher's own size, run {report['same_size']['command']}"
+    if result.get("untrained"):
+        yield (
+            "These are the same layers with their shortcuts deleted, good for cost only. skipless distill keeps the "
+            "accuracy."
+        )
+    elif "teacher" not in report and result["skips"] and "folder" in report and report["command"] != "report":
+        yield f"To remove the skips, run `skipless.distill({report['folder']!r}, data=DIR, budget=1)`"
+    if "target" not in report:
+        yield "For an NPU's SRAM and time, add `target='ethos-u55-128'` or your own chip."
+    elif "tflite" in report.get("npu", {}):
+        chosen, least = (report["npu"]["result"]["best"][build]["sram_kib"] for build in ("chosen", "least"))
+        yield (
+            f"model_vela.tflite is the fastest build, and takes {chosen:,.0f} KiB of SRAM. handover/ has its input's "
+            "scales and a test input."
+        )
+        if least < chosen * (1 - CLEAR):
+            yield (
+                "For the smallest build, export the run with "
+                f"`target={report['target']['name']!r}, max_sram={math.ceil(least)}`."
+            )
 
 
-def _cost_line(report: Report) -> str:
-    costs, kind = _costs(report, "result"), "plain network" if report["result"]["plain"] else "network"
-    bigger = "bigger and slower" if report["result"]["latency_ratio"] > 1 else "bigger"
-    size = f"is {bigger} than the teacher" if costs_more(report) else "is no bigger than the teacher"
-    if "data" not in report:
-        offer = "; with --data DIR, skipless distils one of the teacher's own size" if costs_more(report) else ""
-        return f"No training was done, so this exact {kind} {size} ({costs}){offer}."
-    reason = f" {report['result']['why_exact']}" if report["result"]["exact"] else ""
-    return f"The result is a {kind} that {size}: {costs}.{reason}"
+def _loses(found: ComparisonFacts | None, report: Report) -> str | None:
+    if found is None or found["drop"] <= (limit := report["limits"]["max_drop"]) + 1e-9:
+        return None
+    against = "teacher" if "teacher" in report else "float file"
+    estimated = " an estimated" * (found["accuracy"] is None)
+    return f"loses{estimated} {found['drop']:.2f} points against the {against}, more than `max_drop={limit:g}`"
 
 
-def _accuracy_line(report: Report) -> str:
-    comparison, held_out = report["comparison"], report["data"]["quoted_on"] == "held-out training images"
-    low, high = comparison["drop_interval_95"]
-    change = f"{0 - comparison['drop']:+.2f} points (95% interval {-high:+.2f} to {-low:+.2f})"
-    images = f"{comparison['images']:,} {report['data']['quoted_on']}"
-    agreement = f"agrees with the teacher on {comparison['agreement']:.2f}%"
-    if comparison["accuracy"] is None:
-        scores = f"an estimated {change} over {comparison['classes']} classes, as there are no labels"
-    else:
-        own = f"{comparison['accuracy']:.2f}% over {comparison['classes']} classes"
-        scores = f"{own} against the teacher's {comparison['teacher_accuracy']:.2f}%, {change}"
-    if held_out:
-        return f"It {agreement} of {images}, which the teacher has probably seen, and scores {scores}."
-    return f"On {images} it scores {scores}, and {agreement}."
+def _recover_accuracy(report: Report) -> str:
+    training = report.get("training", {})
+    if report["command"] == "convert":
+        resume = f"`resume=True, time='10m', out={report.get('folder')!r}`"
+        return f"Give a larger `budget`, or train this one: run skipless distill with the same options and {resume}"
+    longer = "Train on with `resume=True` and a longer `time`" if "folder" in report else "Give a longer `time`"
+    return longer + ("." if training.get("keeps_layers") else ", or give a larger `budget`.")
+
+
+def _network_misses(report: Report) -> Iterator[Miss]:
+    result, limits, training = report["result"], report.get("limits", {}), report.get("training", {})
+    if not training.get("methods", "teacher" in report and "limits" in report) or training.get("keeps_skips"):
+        return
+    if (gates := result.get("gates")) and not limits.get("keep_gates"):
+        choice = "Add `drop_gates=True` to replace the gates by their means, or `keep_gates=True` to accept them."
+        yield Miss(
+            f"the result is {gates_left(gates)}", choice if "teacher" in report else "Use a model without gates."
+        )
+    if not (result["plain"] or gates):
+        yield Miss(
+            "the file is not plain: something outside the residual blocks forks or joins",
+            "See the graphs in report.html.",
+        )
+    if "teacher" not in report:
+        return
+    kib = result["peak_activation_bytes"] / 1024
+    if "npu" not in report and kib > (limits.get("max_sram") or math.inf):  # A compiler knows better.
+        yield Miss(
+            f"a layer holds {kib:,.1f} KiB, more than `max_sram={limits['max_sram']:g}`", "Give a smaller `input_size`."
+        )
+    if loses := _loses(report.get("comparison"), report):
+        yield Miss(f"the result {loses}", _recover_accuracy(report))
+    if (budget := limits["budget"]) is not None:
+        ceilings: dict[CostName, float] = {"macs": budget, "parameters": budget}
+        ceilings["peak_activation_bytes"] = 1 if budget <= 1 else math.inf
+        if over := [COSTS[figure] for figure, most in ceilings.items() if cost_ratio(report, figure) > most]:
+            yield Miss(f"the result is over `budget={budget:g}` in {' and '.join(over)}", "Give a larger `budget`.")
+    if result["exact"] and result["error_against_teacher"] > EXACT:
+        yield Miss(
+            f"the conversion differs from the teacher by {result['error_against_teacher']:.1e}",
+            "Check its accuracy on `data`.",
+        )
+
+
+def _hardware_misses(report: Report) -> Iterator[Miss]:
+    target, float_missed = report.get("target"), "limits" in report and _loses(report.get("comparison"), report)
+    files = {
+        "INT8": report.get("int8", {}).get("comparison"),
+        "TFLite": report.get("npu", {}).get("tflite", {}).get("comparison"),
+    }
+    if losses := [f"the {kind} file {loses}" for kind, found in files.items() if (loses := _loses(found, report))]:
+        trainable = "teacher" in report and not report["result"]["exact"]
+        quantised = "Allow more with `max_drop`, or calibrate on more typical images."
+        yield Miss(losses[0], _recover_accuracy(report) if trainable or float_missed else quantised)
+    if target and target["misfits"]:
+        yield Miss(
+            f"the file does not fit {target['name']}: {name_list(target['misfits'], 3)}",
+            "Replace those layers in the model.",
+        )
+    if target and "npu" in report:
+        chosen = report["npu"][target["checked"]]["best"]["chosen"]
+        if chosen["cpu_operators"]:
+            yield Miss(
+                f"Vela leaves operators on the CPU: {name_list(chosen['cpu_operators'], 20)}",
+                "Replace those layers in the model.",
+            )
+        if target["sram_kib"] and chosen["sram_kib"] > target["sram_kib"]:
+            asked = target["sram_kib"] == report.get("limits", {}).get("max_sram")
+            limit = "`max_sram` is" if asked else f"{target['name']} has"
+            way_out = (
+                "Run skipless distill with that `max_sram` and `target`, a smaller `budget` or a smaller `input_size`."
+            )
+            yield Miss(
+                f"Vela needs {chosen['sram_kib']:,.1f} KiB of SRAM, and {limit} {target['sram_kib']:,g}", way_out
+            )
