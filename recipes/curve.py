@@ -10,6 +10,7 @@ from pathlib import Path
 
 import skipless
 from skipless.compress.calibration import MOST_IMAGES
+from skipless.config import ModelConfig
 from skipless.data.images import split
 from skipless.data.sources import find_data
 from skipless.graph.cost import graph_cost
@@ -18,7 +19,7 @@ from skipless.tasks import compare
 from skipless.training.hardware import best_device, logits_of, to_device
 from skipless.training.loader import TrainLoader
 from skipless.zoo.matching import match_classifier
-from skipless.zoo.models import ModelOptions, open_teacher
+from skipless.zoo.models import open_teacher
 
 
 def main() -> None:
@@ -30,8 +31,8 @@ def main() -> None:
     parser.add_argument("--only-these-classes", action="store_true")
     options = parser.parse_args()
     source = find_data(options.data)
-    teacher = open_teacher(ModelOptions(options.model, options.weights), source)
-    classes = match_classifier(teacher, source.train.classes, options.only_these_classes)
+    teacher = open_teacher(ModelConfig(options.model, options.weights), source)
+    classes = match_classifier(teacher, source.train, options.only_these_classes)
     splits = split(source, teacher.preprocessing, classes, 0, 0, MOST_IMAGES)
     model, example = to_device(teacher.model), teacher.preprocessing.example().to(best_device())
     answers, labels = logits_of(model, splits.test)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import skipless
+from skipless.config import ModelConfig
 from skipless.deploy.export import to_onnx
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
@@ -14,7 +15,7 @@ from skipless.graph.trace import trace
 from skipless.nn.modes import relative_error
 from skipless.rewrite.block_graph import extract_blocks
 from skipless.rewrite.exact import NotExact, exact_network
-from skipless.zoo.models import ModelOptions, open_model
+from skipless.zoo.models import open_model
 
 FAMILIES = {
     "ResNet": "resnet18 resnet50 torchvision:resnet34 resnet10t resnet14t resnet18d resnet26d",
@@ -61,7 +62,7 @@ def randomise(model: nn.Module, x: torch.Tensor) -> None:
 @torch.no_grad()
 def cells(name: str) -> list[str]:
     torch.manual_seed(0)
-    classifier = open_model(ModelOptions(name), None, pretrained=False)
+    classifier = open_model(ModelConfig(name), None, pretrained=False)
     model, images = classifier.model, torch.randn(5, *classifier.preprocessing.shape)
     randomise(model, images[1:])
     x, skips = images[:1], ""

@@ -1,4 +1,4 @@
-"""Every method: its name for `--method` and recipes, and its class, after which its callback is named."""
+"""Every method: the name that options and recipes give it, and its class."""
 
 # As text, so that `skipless --help` can list them without waiting for torch.
 CATALOGUE = {
@@ -20,3 +20,5 @@ CATALOGUE = {
     "magnitude-pruning": "masking.MagnitudePruning",
     "dsd": "masking.DSD",
 }
+DEFAULT_METHOD = "residual-distillation"
+BLOCKLESS_METHOD = "kd"  # The default where there are no blocks to match.

@@ -1,8 +1,15 @@
-"""The errors that a user can act on."""
+"""The errors that a user can act on.
+
+A message names an option as Python does, in backticks: `budget` or `budget=1`. The command line respells those.
+"""
 
 import difflib
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+
+# For the sentences that a report keeps.
+option_spelling: ContextVar[Callable[[str], str]] = ContextVar("option_spelling", default=str)
 
 
 class InputError(ValueError):
@@ -27,3 +34,9 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def name_list(names: Iterable[object], most: int = 4) -> str:
     listed = [str(name) for name in names]
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def check_options(owner: str, given: Iterable[str], known: list[str]) -> None:
+    if unknown := sorted(set(given) - set(known)):
+        near = did_you_mean(unknown[0], known)
+        raise InputError(f"{owner} has no option {name_list(unknown)}. {near}It takes {name_list(known, 40)}.")

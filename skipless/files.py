@@ -60,13 +60,13 @@ def check_writable(folder: Path) -> None:
     """Refuse a folder that could not be made or written to, and leave no trace."""
     nearest = next(filter(os.path.exists, (folder, *folder.parents)), folder)
     if nearest.is_file():
-        raise InputError(f"{nearest} is a file. Give --out a new folder.")
+        raise InputError(f"{nearest} is a file. Give `out` a new folder.")
     # Not by `tempfile`, which on Windows answers a refusal by trying two billion other names.
     probe = nearest / f".{uuid.uuid4().hex}.probe"
     try:
         probe.write_bytes(bytes(4096))
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Give another --out.") from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Give another `out`.") from error
     finally:
         with suppress(OSError):
             probe.unlink()
@@ -77,12 +77,12 @@ def locked(folder: Path) -> AbstractContextManager[Any]:
     try:
         return FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
-        raise InputError(f"Another skipless is running in {folder}. Wait for it, or give another --out.") from None
+        raise InputError(f"Another skipless is running in {folder}. Wait for it, or give another `out`.") from None
 
 
 def check_free(folder: Path, names: Iterable[str]) -> None:
     if taken := [path for name in names if (path := folder / name).exists()]:
-        raise InputError(f"{taken[0]} exists, and was not changed. Give --out a new folder.")
+        raise InputError(f"{taken[0]} exists, and was not changed. Give `out` a new folder.")
 
 
 def fresh_folder(name: str, first: int = 1) -> Path:

@@ -4,173 +4,168 @@ import copy
 import math
 import time
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skipless import ranks
 from skipless.compress.allocation import Constraints
+from skipless.config import Duration, TrainConfig
 from skipless.data.images import Images
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
-from skipless.methods.base import Method
-from skipless.methods.combining import Spec, from_specs
-from skipless.methods.part import Decision
+from skipless.methods.base import Decision
+from skipless.methods.combining import from_names
+from skipless.methods.runner import MethodRunner
 from skipless.nn.folding import folded_copy
+from skipless.nn.modes import evaluating, tensors_in
+from skipless.progress import log, progress_bar
 from skipless.rewrite.block_graph import BlockGraph
-from skipless.serialization.migrations import first_layout
-from skipless.tasks import Comparison, compare, divergence
-from skipless.training import optimizers
-from skipless.training.checkpoint import read_progress, write_progress
-from skipless.training.clock import Clock, Duration, Elapsed
-from skipless.training.console import progress_bar, say
-from skipless.training.hardware import best_device, logits_of, to_device
+from skipless.tasks import Comparison, Score, Task
+from skipless.training.clock import Elapsed
 from skipless.training.loader import TrainLoader
+from skipless.training.optimizers import default_optimizer
 from skipless.training.run_folder import Run
-from skipless.training.trainer import Trainer, with_extras
+
+if TYPE_CHECKING:
+    from skipless.training.cluster import Cluster
 
 
 @dataclass(frozen=True)
 class SearchContext:
     """What all the students of a run share."""
 
-    block_graph: BlockGraph
-    methods: list[Spec]
-    init: str
-    loader: TrainLoader
-    choose: Images
-    answers: Tensor  # The teacher's logits on `choose`.
-    run: Run
-    seed: int
-    chip: Constraints
+    teacher: BlockGraph
+    task: Task
+    config: TrainConfig
+    constraints: Constraints
     drop_gates: bool
+    loader: TrainLoader
+    val: Images
+    run: Run
+    cluster: Cluster | None  # None if there are no steps to take.
+
+    @cached_property
+    def teacher_outputs(self) -> list[Tensor]:
+        return self.outputs(self.teacher.model)[0]
+
+    def outputs(self, network: nn.Module) -> tuple[list[Tensor], Tensor | None]:
+        """On the validation images, with their labels."""
+        outputs, labels = [], []
+        with evaluating(network):
+            for pixels, batch_labels in self.val.batches():
+                x = self.val.normalise(pixels).to(self.teacher.device, self.teacher.dtype, copy=True)
+                outputs.append([torch.atleast_1d(y).cpu() for y in tensors_in(network(x))])
+                labels += [] if batch_labels is None else [batch_labels]
+        joined = [torch.cat(each) for each in zip(*outputs, strict=True)]
+        return ranks.first((joined, torch.cat(labels) if labels else None))
 
 
 class Student:
-    """Everything that `--resume` needs is in `state`, which is written as one file."""
-
-    def __init__(self, lesson: SearchContext, budget: float) -> None:
-        self.lesson, self.budget, self.title = lesson, budget, f"Student at {budget:g}×"
-        self.path = lesson.run.checkpoint(f"student-{budget:g}.pt")
-        self.state: dict[str, Any] = read_progress(self.path) or {"spent": asdict(Elapsed()), "candidates": []}
+    def __init__(self, context: SearchContext, ratio: float) -> None:
+        self.context, self.ratio, self.title = context, ratio, f"Student at {ratio:g}×"
+        self.checkpoint = context.run.checkpoint(f"student-{ratio:g}")
 
     @property
-    def spent(self) -> Elapsed:
-        return Elapsed(**self.state["spent"])
-
-    @property
-    def score(self) -> Comparison | None:
-        """Of the best weights so far, on the images for choosing."""
-        return Comparison(**self.state["best"]["score"]) if "score" in self.state.get("best", {}) else None
+    def score(self) -> Score | None:
+        """Of the best weights so far, on the validation images."""
+        if "score" not in (best := self.checkpoint.best):
+            return None
+        return Score(best["loss"], best.get("summary", ""), best["score"] and Comparison(**best["score"]))
 
     def best(self) -> nn.Module:
         method, trained = self._rebuilt()
         return method.convert(trained.network)
 
-    def learn(self, share: float, elsewhere: Elapsed) -> None:
+    def fit(self, share: float, elsewhere: Elapsed) -> None:
         """Start if need be, then train on `share` of what is left of the run's duration."""
-        duration = self.lesson.run.duration
-        if self.state.get("finished") == asdict(duration):
+        duration, checkpoint = self.context.run.duration, self.checkpoint
+        if checkpoint.finished == asdict(duration):
             return
-        torch.manual_seed(self.lesson.seed + self.spent.steps)
-        if "best" not in self.state:
+        torch.manual_seed(self.context.config.seed + checkpoint.elapsed.steps)
+        if not checkpoint.best:
             self._start()
-        start = Elapsed(**self.state["live"]["start"]) if "live" in self.state else self.spent
-        left = duration.amount - (elsewhere + start).of(duration)
-        end = replace(duration, amount=start.of(duration) + share * left)
-        if "live" in self.state or left > 0.01 * duration.amount:
-            self._train(start, end)
+        if not checkpoint.live:
+            checkpoint.start = checkpoint.elapsed
+        left = duration.amount - (elsewhere + checkpoint.start).of(duration)
+        if checkpoint.live or left > 0.01 * duration.amount:
+            self._train(replace(duration, amount=checkpoint.start.of(duration) + share * left))
         if self.score is None:  # Its skips or channels never went, as it had no steps or they diverged.
             method, trained = self._rebuilt()
             method.end()
-            self._offer(method, trained, "with its skips cut" if method.decider(Decision.SKIPS) else "pruned at once")
-        self.state.pop("live", None)
-        self._save(finished=asdict(duration))
+            self._keep_if_best(
+                method, trained, "with its skips cut" if method.decider(Decision.SKIPS) else "pruned at once"
+            )
+        checkpoint.live, checkpoint.finished = {}, asdict(duration)
+        checkpoint.save()
 
     def _start(self) -> None:
-        method, began = self._method(), time.perf_counter()
+        method, began, teacher = self._method(), time.perf_counter(), self.context.teacher
         with progress_bar(f"{self.title}, {'warm start' if method.warm else 'start'}") as show:
-            network = method.build(
-                self.lesson.block_graph, self.lesson.block_graph, self.lesson.loader.calibration(), show
-            )
-        self.state["start_seconds"] = time.perf_counter() - began
-        self.state["layout"], trained = method.layout(), to_device(with_extras(network, method))
+            network = method.build(teacher, teacher, self.context.loader.calibration(), show)
+        self.checkpoint.notes["start_seconds"] = time.perf_counter() - began
+        self.checkpoint.layout, trained = method.layout(), method.with_extras(network).to(teacher.device)
         if method.why_unfinished(network):
-            self.state["best"] = {"weights": copy.deepcopy(trained.state_dict()), "divergence": math.inf}
+            self.checkpoint.best = {"weights": copy.deepcopy(trained.state_dict()), "loss": math.inf}
         else:
-            self._offer(method, trained, "untrained")
-        self._save()
+            self._keep_if_best(method, trained, "untrained")
+        self.checkpoint.save()
 
-    def _train(self, start: Elapsed, end: Duration) -> None:
-        (method, trained), clock = self._rebuilt(), Clock(self.spent, start, end)
-        curve = self.state.setdefault("curve", [])
-        loader = self.lesson.loader
-        optimizer_config = optimizers.default_optimizer(method, loader.images.small, loader.batch_size)
-        where = (self.lesson.run.cluster, self.lesson.run.new_log(self.path.stem))
-        course = Trainer(
-            f"{self.title}, training", trained.network, method, optimizer_config, loader, clock, *where, curve
-        )
+    def _train(self, end: Duration) -> None:
+        from skipless.training.trainer import Trainer  # Lightning takes seconds to import.
 
-        def save(live: dict[str, Any]) -> None:
-            self._save(spent=asdict(clock.spent), live={"start": asdict(clock.start), **live})
-
-        finite = course.run(self.state.get("live"), save)
-        self.state["spent"] = asdict(clock.spent)
-        if not finite:
-            say(f"{self.title}: the loss stopped being finite, so the earlier weights stay.")
+        (method, trained), context, loader = self._rebuilt(), self.context, self.context.loader
+        assert context.cluster is not None
+        optimizer_config = default_optimizer(method, loader.images.small, loader.batch_size)
+        where = (context.cluster, self.checkpoint, context.run.new_log(f"student-{self.ratio:g}"))
+        trainer = Trainer(f"{self.title}, training", trained.network, method, optimizer_config, loader, *where)
+        if not trainer.fit(end):
+            log.warning("%s: the loss stopped being finite, so the earlier weights stay.", self.title)
             return
-        before = self.state["best"]["weights"]
-        self._offer(
-            method, trained, f"after {clock.spent.epochs:.1f} epochs at step size {course.optimizer_config.lr:.1e}"
-        )
+        before, epochs = self.checkpoint.best["weights"], self.checkpoint.elapsed.epochs
+        self._keep_if_best(method, trained, f"after {epochs:.1f} epochs at step size {trainer.optimizer_config.lr:.1e}")
         if method.bare:
             # Over a few hundred steps, noise can outweigh what was learnt; half the way has a quarter of its harm.
             with torch.no_grad():
                 for name, parameter in trained.named_parameters():
                     parameter.lerp_(before[name].to(parameter), 0.5)
-            self._offer(method, trained, "averaged with its start")
+            self._keep_if_best(method, trained, "averaged with its start")
 
-    def _offer(self, method: Method, trained: Any, when: str) -> None:
-        """Keep these weights if their held-out loss is the least so far: KD, or cross-entropy if nothing teaches."""
-        logits, labels = logits_of(trained.network, self.lesson.choose)
-        score = compare(self.lesson.answers, logits, labels)
-        distance = divergence(logits, self.lesson.answers).nan_to_num(1e9).item()
-        figures = f"{score.agreement:.1f}% agreement and divergence {distance:.3g} on {score.images} held-out images"
-        say(f"{self.title}, {when}: {figures}.")
-        example = self.lesson.choose.preprocessing.example().to(best_device())
-        self.state["candidates"].append(
-            {
-                "budget": self.budget,
-                "macs_ratio": graph_cost(trace(folded_copy(trained.network), example)).macs
-                / self.lesson.block_graph.cost.macs,
-                "weights": when,
-                "divergence": distance,
-                "drop": score.drop,
-                "agreement": score.agreement,
-            }
+    def _keep_if_best(self, method: MethodRunner, trained: Any, when: str) -> None:
+        """By the task's loss on the validation images, or by cross-entropy if nothing teaches."""
+        context, teacher = self.context, self.context.teacher
+        outputs, labels = context.outputs(trained.network)
+        score = context.task.score(context.teacher_outputs, outputs, labels)
+        log.info("%s, %s: %s.", self.title, when, score.summary)
+        if (found := score.comparison) is not None:
+            macs = graph_cost(trace(folded_copy(trained.network), teacher.example())).macs
+            sizes = {"budget": self.ratio, "macs_ratio": macs / teacher.cost.macs, "weights": when}
+            self.checkpoint.scores.append(
+                sizes | {"divergence": score.loss, "drop": found.drop, "agreement": found.agreement}
+            )
+        loss = (
+            score.loss
+            if labels is None or method.distills
+            else F.cross_entropy(outputs[0], labels).nan_to_num(1e9).item()
         )
-        if labels is not None and not method.distills:
-            distance = F.cross_entropy(logits, labels).nan_to_num(1e9).item()
-        if "best" not in self.state or distance < self.state["best"]["divergence"]:
-            weights = copy.deepcopy(trained.state_dict())
-            self.state["best"] = {"weights": weights, "score": asdict(score), "divergence": distance}
-            self.state["best"]["parts"] = method.states()
+        if loss < self.checkpoint.best.get("loss", math.inf):
+            self.checkpoint.best = {"weights": copy.deepcopy(trained.state_dict()), "parts": method.states()}
+            self.checkpoint.best |= {"loss": loss, "summary": score.summary, "score": found and asdict(found)}
 
-    def _method(self) -> Method:
-        method = from_specs(self.lesson.methods, init=self.lesson.init, budget=self.budget)
+    def _method(self) -> MethodRunner:
+        method = from_names(self.context.config.methods, init=self.context.config.init, budget=self.ratio)
         method.logits, method.bare = True, method.can_be_bare
-        method.constraints, method.drop_gates = self.lesson.constraints, self.lesson.drop_gates
+        method.constraints, method.drop_gates = self.context.constraints, self.context.drop_gates
         return method
 
-    def _rebuilt(self) -> tuple[Method, Any]:
-        method = self._method()
-        method.recall(self.state.get("layout") or first_layout(self.lesson.init, self.state.get("plan", [])))
-        trained = to_device(with_extras(method.build(self.lesson.block_graph, self.lesson.block_graph, None), method))
-        method.load_states(self.state["best"].get("parts", {}))
-        trained.load_state_dict(self.state["best"]["weights"])
+    def _rebuilt(self) -> tuple[MethodRunner, Any]:
+        method, teacher = self._method(), self.context.teacher
+        assert self.checkpoint.layout is not None
+        method.recall(self.checkpoint.layout)
+        trained = method.with_extras(method.build(teacher, teacher, None)).to(teacher.device)
+        method.load_states(self.checkpoint.best.get("parts", {}))
+        trained.load_state_dict(self.checkpoint.best["weights"])
         return method, trained
-
-    def _save(self, **changes: Any) -> None:
-        self.state |= changes
-        write_progress(self.path, self.state)

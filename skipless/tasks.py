@@ -1,7 +1,8 @@
-"""Comparing a result with its teacher on the same images."""
+"""How a result's outputs are compared with its teacher's on the same inputs."""
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 TEMPERATURE = 4.0
 Z_95 = 1.96
 Z_NINE_IN_TEN = 1.282
+FAR = 0.3  # For outputs that are no logits: their error as a share of their deviation.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,66 @@ class Comparison:
     def drop_upper_bound(self) -> float:
         """A loss that other images will stay under nine times in ten."""
         return self.drop + Z_NINE_IN_TEN * self.standard_error
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float  # By which candidates are ranked.
+    summary: str
+    comparison: Comparison | None = None  # Of classifiers.
+
+
+class Task(Protocol):
+    def can_verify(self, images: int, max_drop: float) -> bool:
+        """Whether so many images could show that a result is within the limit."""
+
+    def score(self, teacher: list[Tensor], result: list[Tensor], labels: Tensor | None) -> Score:
+        """Each holds a tensor for each of the network's outputs, from any runtime."""
+
+    def shortfall(self, score: Score, max_drop: float) -> str | None:
+        """In words, how a result misses the limit."""
+
+
+class Classification:
+    def can_verify(self, images: int, max_drop: float) -> bool:
+        logits = torch.zeros(images, 1)  # Of a result that never disagrees.
+        return images > 0 and compare(logits, logits, None).drop_upper_bound <= max_drop
+
+    def score(self, teacher: list[Tensor], result: list[Tensor], labels: Tensor | None) -> Score:
+        found, loss = compare(teacher[0], result[0], labels), divergence(result[0], teacher[0]).nan_to_num(1e9).item()
+        return Score(
+            loss, f"{found.agreement:.1f}% agreement and divergence {loss:.3g} on {found.images} held-out images", found
+        )
+
+    def shortfall(self, score: Score, max_drop: float) -> str | None:
+        if (found := score.comparison) is None or found.drop <= max_drop:
+            return None
+        return (
+            f"loses an estimated {found.drop:.1f} points on {found.images} held-out inputs, more than "
+            f"`max_drop={max_drop:g}`"
+        )
+
+
+class Fidelity:
+    """For outputs that are no logits, where there are no points to lose."""
+
+    def can_verify(self, images: int, max_drop: float) -> bool:
+        return False
+
+    def score(self, teacher: list[Tensor], result: list[Tensor], labels: Tensor | None) -> Score:
+        # An output of one value, or one that never varies, is measured against its size.
+        spreads = [y.var(correction=0).maximum(0.01 * y.square().mean()) + 1e-30 for y in teacher]
+        errors = [(b - a).square().mean() / spread for a, b, spread in zip(teacher, result, spreads, strict=True)]
+        error = torch.stack(errors).max().sqrt().nan_to_num(1e9).item()
+        return Score(error, f"outputs that are off by {error:.0%} of their deviation on held-out inputs")
+
+    def shortfall(self, score: Score, max_drop: float) -> str | None:
+        return f"has {score.summary}" if score.loss > FAR else None
+
+
+def task_for(outputs: list[Tensor]) -> Task:
+    first, *others = outputs
+    return Classification() if not others and first.ndim == 2 and first.shape[1] > 1 else Fidelity()
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> float:
@@ -69,12 +131,6 @@ def compare(teacher: Tensor, result: Tensor, labels: Tensor | None) -> Compariso
         drop=100 * losses.mean().item(),
         standard_error=100 * math.sqrt(variance / count),
     )
-
-
-def enough_to_verify(images: int, max_drop: float) -> bool:
-    """Whether even a result that never disagrees could be shown to be within the limit on so many images."""
-    logits = torch.zeros(images, 1)
-    return images > 0 and compare(logits, logits, None).drop_upper_bound <= max_drop
 
 
 def _correct(logits: Tensor, labels: Tensor) -> Tensor:

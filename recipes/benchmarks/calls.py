@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import skipless
-from skipless.lightning.adapter import MethodCallback
-from skipless.methods.combining import named
-from skipless.zoo.models import ModelOptions, open_model
+from skipless.config import ModelConfig
+from skipless.methods.combining import METHODS
+from skipless.zoo.models import open_model
 
 STEPS = 50
 
@@ -37,7 +37,7 @@ def fit(project: Project, loader: DataLoader, callbacks: list[pl.Callback], step
 
 def main(call: str, name: str, weights: str, data: str, out: str, method: str = "") -> None:
     trained = call != "train"
-    given = open_model(ModelOptions(name, Path(weights) if weights and trained else None), None, pretrained=trained)
+    given = open_model(ModelConfig(name, Path(weights) if weights and trained else None), None, pretrained=trained)
     model, fields, file = given.model, given.preprocessing, Path(out, "model.onnx")
     resizing = [transforms.Resize(min(fields.size)), transforms.CenterCrop(fields.size)]
     transform = transforms.Compose([*resizing, transforms.ToTensor(), transforms.Normalize(fields.mean, fields.std)])
@@ -53,7 +53,7 @@ def main(call: str, name: str, weights: str, data: str, out: str, method: str = 
         "report": lambda: skipless.report(file),
     }
     began = time.perf_counter()
-    calls.get(call, lambda: fit(Project(model.train()), loader, [MethodCallback(named(method, {}))]))()
+    calls.get(call, lambda: fit(Project(model.train()), loader, [getattr(skipless, METHODS[method].__name__)()]))()
     print(json.dumps({"call_seconds": time.perf_counter() - began}))
 
 

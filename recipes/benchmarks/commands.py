@@ -7,8 +7,9 @@ from pathlib import Path
 from calls import STEPS
 from measuring import Bench, Cases, Figures, command, reported, script
 
-from skipless.methods.combining import METHODS, DistillationMethod
-from skipless.training.optimizers import batch_size
+from skipless.methods.base import DistillationMethod
+from skipless.methods.combining import METHODS
+from skipless.training.optimizers import default_batch_size
 
 JOBS = [
     *((name, "") for name in ("inspect", "exact", "convert", "export", "int8", "report")),
@@ -28,7 +29,7 @@ def cli(bench: Bench, model: str, count: int, job: str, method: str, folder: Pat
     teacher, data = inputs(bench, model, count)
     images, run = ["--data", data, *["--only-these-classes"] * (model == "resnet50")], folder.with_name("convert")
     held_out = min(2000, count // 10) if job == "distill" else 0
-    length = ["--method", method, "--epochs", STEPS / ((count - held_out) // batch_size(model == "cifar20"))]
+    length = ["--method", method, "--epochs", STEPS / ((count - held_out) // default_batch_size(model == "cifar20"))]
     if job == "inspect":
         return reported("inspect", *teacher, *images)
     words = {

@@ -9,22 +9,24 @@ from pathlib import Path
 
 import torch
 
+from skipless.config import ModelConfig
 from skipless.data.images import split
 from skipless.data.sources import find_data
+from skipless.methods.combining import combine
 from skipless.methods.residual_distillation import ResidualDistillation
 from skipless.nn.precision import autocast_bfloat16
 from skipless.training.hardware import to_device
 from skipless.training.loader import TrainLoader
 from skipless.training.muon import StandardisedMuon
-from skipless.zoo.models import ModelOptions, open_teacher
+from skipless.zoo.models import open_teacher
 
-teacher = open_teacher(ModelOptions("cifar_resnet20", Path(sys.argv[1])), None)
+teacher = open_teacher(ModelConfig("cifar_resnet20", Path(sys.argv[1])), None)
 loader = TrainLoader(split(find_data(sys.argv[2]), teacher.preprocessing, None, 0, 0).train, 64, True)
-method = ResidualDistillation()
+method = combine(ResidualDistillation())
 method.logits = method.bare = True
 student = to_device(method.prepare(to_device(teacher.model), loader.calibration()))
 x = next(loader.calibration())
-ordinary = to_device(ResidualDistillation().restore(teacher.model, x[:1], method.layout())).train()
+ordinary = to_device(combine(ResidualDistillation()).restore(teacher.model, x[:1], method.layout())).train()
 muon, adamw = StandardisedMuon(student, [x], 1e-4, True), torch.optim.AdamW(ordinary.parameters(), 1e-4, fused=True)
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,95 +11,76 @@ import torch
 from torch import nn
 
 from skipless.benchmark.recipe import Recipe, RecipeFile, Row, Scale, Teacher, needs_teacher
-from skipless.benchmark.results import summarised, write_results
-from skipless.benchmark.run import BenchmarkRun, Terms, method_of
+from skipless.benchmark.results import BenchmarkResults, summarised, write_results
+from skipless.benchmark.run import BenchmarkRun, Terms, accuracy_on, method_of
 from skipless.commands.saving import data_facts
+from skipless.commands.session import session
 from skipless.commands.teacher_check import check_teacher, sample_of
+from skipless.config import Config, Duration, ModelConfig, seconds_in
 from skipless.data.classes import ClassMap, match_classes
 from skipless.data.images import FEWEST_IMAGES, split
 from skipless.data.sources import DataSource, find_data
 from skipless.errors import InputError
+from skipless.progress import log, phase
 from skipless.serialization.store import load
-from skipless.tasks import accuracy
 from skipless.training import optimizers
-from skipless.training.clock import Duration, seconds_in
-from skipless.training.console import console, say
-from skipless.training.hardware import logits_of
 from skipless.training.identity import code_digest, data_identity, weights_digest
 from skipless.training.loader import TrainLoader
-from skipless.training.options import RunOptions
-from skipless.training.run_folder import check_out, opened_run
+from skipless.training.run_folder import opened_run
 from skipless.zoo.matching import classifier_for, labelled_classes
-from skipless.zoo.models import Classifier, ModelOptions, open_teacher
+from skipless.zoo.models import Classifier, open_teacher
 from skipless.zoo.names import is_factory
 
 
-@dataclass(frozen=True)
-class CompareOptions:
-    recipe: Path
-    data: str | None = None
-    weights: Path | None = None
-    duration: Duration | None = None
-    small: bool = False
-    out: Path | None = None
-    resume: bool = False
-    int8: bool = False
-
-
-def compare_methods(options: CompareOptions) -> dict[str, Any]:
-    """Run what the recipe asks for and has no result yet, and return the standings."""
-    place = RunOptions(ModelOptions(options.recipe.stem), out=options.out, resume=options.resume)
-    with console.status("Checking the recipe, the models and the data"):
-        file = RecipeFile(options.recipe)
-        check_out(place)
-        benchmark = _Benchmark(file, options)
-    recipe, terms, rows = benchmark.recipe, benchmark.terms, []
-    teacher = None if benchmark.teacher is None else benchmark.teacher.model
-    identity = {"command": "compare", **data_identity(benchmark.source)}
-    with opened_run(replace(place, duration=terms.duration), identity) as run:
-        for row in recipe.rows:
-            results = []
-            for seed in row.seeds:
-                trial = BenchmarkRun(
-                    row, seed, terms, run, weights_digest(teacher) if teacher and needs_teacher(row) else None
-                )
-                if trial.result is None:
-                    trial.run(benchmark.network(row, seed, teacher), teacher)
-                if recipe.plain_budget is not None:
-                    trial.remove_skips(recipe.plain_budget)
-                if options.int8 and seed == row.seeds[0]:
-                    trial.quantise()
-                assert trial.result is not None
-                say(f"{trial.title}: {trial.result['held_out']:.2f}% on held-out training images.")
-                results.append(trial.result)
-            if recipe.teacher and recipe.teacher.row == row.name:
-                teacher = load(run.folder / results[0]["model"])
-            rows.append(summarised(row, results))
-        standings = {
-            "recipe": str(options.recipe),
-            "folder": str(run.folder),
-            "equal": "time" if terms.duration.unit == "seconds" else "steps",
-            "batch_size": terms.loader.batch_size,
-            "data": data_facts(benchmark.source, terms.splits),
-            "teacher_accuracy": None if teacher is None else accuracy(*logits_of(teacher, terms.splits.test)),  # type: ignore[arg-type]
-            "rows": rows,
-        }
-        return write_results(run.folder, standings)
+def compare_methods(path: Path, config: Config, data: str | None, small: bool) -> BenchmarkResults:
+    """Run what the recipe asks for and has no result yet. The other arguments override the recipe."""
+    file = RecipeFile(path)
+    with session(config) as cluster:
+        with phase("Checking the recipe, the models and the data"):
+            benchmark = _Benchmark(file, _overridden(file, config, data, small), data, config.model.weights)
+        recipe, terms, rows = benchmark.recipe, benchmark.terms, []
+        teacher = None if benchmark.teacher is None else benchmark.teacher.model
+        with opened_run(config, {"command": "compare", **data_identity(benchmark.source)}, {}) as run:
+            assert run.folder is not None
+            for row in recipe.rows:
+                results, digest = [], weights_digest(teacher) if teacher and needs_teacher(row) else None
+                for seed in row.seeds:
+                    one = BenchmarkRun(row, seed, terms, run, digest)
+                    if not one.result:
+                        one.fit(benchmark.network(row, seed, teacher), teacher, cluster)
+                    if recipe.plain_budget is not None:
+                        one.remove_skips(recipe.plain_budget)
+                    if config.export.int8 and seed == row.seeds[0]:
+                        one.quantise()
+                    log.info("%s: %.2f%% on held-out training images.", one.title, one.result["held_out"])
+                    results.append(one.result)
+                if recipe.teacher and recipe.teacher.row == row.name:
+                    teacher = load(run.folder / results[0]["model"])
+                rows.append(summarised(row, results))
+            facts = {
+                "recipe": str(path),
+                "folder": str(run.folder),
+                "equal": "time" if terms.duration.unit == "seconds" else "steps",
+                "batch_size": terms.loader.batch_size,
+                "data": data_facts(benchmark.source, terms.splits),
+                "teacher_accuracy": None if teacher is None else accuracy_on(teacher, terms.splits.test),
+                "rows": rows,
+            }
+            return write_results(run.folder, facts)
 
 
 class _Benchmark:
     """A recipe whose data, teacher and rows have all been checked."""
 
-    def __init__(self, file: RecipeFile, options: CompareOptions) -> None:
-        self.file, self.recipe = file, _with_options(file, options)
-        recipe, self.teacher = self.recipe, None
-        with self._at("data", given=options.data):
-            self.source: DataSource = find_data(options.data or file.beside(str(recipe.data)))
+    def __init__(self, file: RecipeFile, recipe: Recipe, data: str | None, weights: Path | None) -> None:
+        self.file, self.recipe, self.teacher = file, recipe, None
+        with self._at("data", given=data):
+            self.source: DataSource = find_data(data or file.beside(str(recipe.data)))
             folders = labelled_classes(self.source)
         classes = ClassMap(folders, "by name")
         if recipe.teacher is not None and recipe.teacher.row is None:
-            with self._at("teacher", given=options.weights):
-                self.teacher = self._opened_teacher(recipe.teacher, options.weights)
+            with self._at("teacher", given=weights):
+                self.teacher = self._opened_teacher(recipe.teacher, weights)
                 classes = match_classes(folders, self.teacher.classes, self.teacher.outputs, False)
         with self._at("model"):
             lead = self.teacher or classifier_for(self._model(recipe.model), self.source)
@@ -114,7 +95,7 @@ class _Benchmark:
             check_teacher(self.teacher, sample_of(splits.train))
         loader = TrainLoader(
             splits.train,
-            recipe.batch_size or optimizers.batch_size(splits.train.small),
+            recipe.batch_size or optimizers.default_batch_size(splits.train.small),
             recipe.flip and self.source.mirrors,
         )
         self.terms = Terms(splits, loader, _duration(recipe, loader), recipe.curve_points, about, code)
@@ -145,10 +126,10 @@ class _Benchmark:
         weights = weights or (Path(self.file.beside(teacher.weights)) if teacher.weights else None)
         return open_teacher(replace(self._model(teacher.model or self.recipe.model), weights=weights), self.source)
 
-    def _model(self, name: str) -> ModelOptions:
+    def _model(self, name: str) -> ModelConfig:
         recipe = self.recipe
         size = (recipe.input_size, recipe.input_size) if recipe.input_size else None
-        return ModelOptions(
+        return ModelConfig(
             self.file.beside(name), None, None, size, tuple(recipe.mean) or None, tuple(recipe.std) or None
         )
 
@@ -161,25 +142,25 @@ class _Benchmark:
             raise error if given else self.file.mistake(place, error) from None
 
 
-def _with_options(file: RecipeFile, options: CompareOptions) -> Recipe:
+def _overridden(file: RecipeFile, config: Config, data: str | None, small: bool) -> Recipe:
     recipe = file.recipe
-    if options.small:
+    if small:
         if recipe.small is None:
-            raise InputError(f"{file.path} has no small version. Add a field small, or drop --small.")
+            raise InputError(f"{file.path} has no small version. Add a field small, or drop `small`.")
         try:
             recipe = recipe.scaled(recipe.small)
         except InputError as error:
             raise file.mistake(("small", "narrower"), error) from None
-    if (duration := options.duration) is not None:
+    if (duration := config.train.duration) is not None:
         if not duration.amount:
-            raise InputError(f"{duration} leaves nothing to compare. Give more than 0.")
+            raise InputError("A length of 0 leaves nothing to compare. Give more than 0.")
         by_time = duration.unit == "seconds"
         recipe = recipe.scaled(Scale(time=f"{duration.amount:f}s") if by_time else Scale(epochs=duration.amount))
-    if options.weights and (recipe.teacher is None or recipe.teacher.row is not None):
+    if config.model.weights and (recipe.teacher is None or recipe.teacher.row is not None):
         models = [row.model for row in recipe.rows if recipe.teacher and row.name == recipe.teacher.row]
         recipe = recipe.model_copy(update={"teacher": Teacher(model=next(iter(models), None))})
-    if not (options.data or recipe.data):
-        raise file.mistake((), "The recipe names no data. Add a field data, or give --data DIR")
+    if not (data or recipe.data):
+        raise file.mistake((), "The recipe names no data. Add a field data, or give `data`")
     if not (recipe.epochs or recipe.steps or recipe.time):
         raise file.mistake((), "The recipe has no length. Add one of the fields epochs, steps and time")
     return recipe
@@ -187,5 +168,5 @@ def _with_options(file: RecipeFile, options: CompareOptions) -> Recipe:
 
 def _duration(recipe: Recipe, loader: TrainLoader) -> Duration:
     if recipe.time is not None:
-        return Duration(seconds_in(recipe.time, "time"), "seconds")
+        return Duration(seconds_in(recipe.time), "seconds")
     return Duration(recipe.epochs or (recipe.steps or 0) * loader.epochs_per_step, "epochs")

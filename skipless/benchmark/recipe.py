@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from skipless.config import seconds_in
 from skipless.errors import InputError, name_list
+from skipless.methods.base import Positive
 from skipless.methods.combining import Spec, from_specs, named
-from skipless.methods.part import Positive
 from skipless.settings import Section, SettingsFile
-from skipless.training.clock import seconds_in
 from skipless.training.optimizers import OptimizerConfig
 from skipless.zoo.families import name_of, narrowed
 
@@ -97,7 +97,11 @@ class Scale(Section):
     @field_validator("time")
     @classmethod
     def _duration(cls, time: str | None) -> str | None:
-        if time is not None and not seconds_in(time, "time"):
+        try:
+            seconds = time is None or seconds_in(time)
+        except ValueError as reason:
+            raise ValueError(f"{time} {reason}") from None
+        if not seconds:
             raise ValueError("Give a time above 0")
         return time
 
@@ -116,7 +120,7 @@ class Recipe(Scale, _Training):
     teacher: Teacher | None = None
     rows: Annotated[list[Row], Field(min_length=1, max_length=200)]
     plain_budget: Positive | None = None  # Rows that end with skips are also converted to this size.
-    small: Small | None = None  # Replaces these fields under --small.
+    small: Small | None = None  # Replaces these fields for its small version.
 
     def scaled(self, scale: Scale) -> Recipe:
         changes = {name: getattr(scale, name) for name in scale.model_fields_set & Scale.model_fields.keys()}

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from skipless.api import convert
 from skipless.benchmark.recipe import Row
 from skipless.commands.exporter import calibration_inputs
-from skipless.conversion import convert
+from skipless.config import Duration
 from skipless.data.images import Images, Splits
 from skipless.deploy.export import to_onnx
 from skipless.deploy.quantise import best_quantised
@@ -22,15 +23,17 @@ from skipless.files import write_bytes
 from skipless.graph.cost import graph_cost
 from skipless.graph.skips import skips_in
 from skipless.graph.trace import trace
-from skipless.methods.base import DistillationMethod, Method
+from skipless.methods.base import DistillationMethod
 from skipless.methods.combining import from_specs
+from skipless.methods.runner import MethodRunner
 from skipless.nn.folding import folded_copy
+from skipless.progress import log, phase
 from skipless.serialization.store import load, to_safetensors
 from skipless.tasks import accuracy
 from skipless.training import optimizers
-from skipless.training.checkpoint import read_progress, write_progress
-from skipless.training.clock import Clock, Duration, Elapsed
-from skipless.training.console import console, say
+from skipless.training.checkpoint import Checkpoint
+from skipless.training.clock import Elapsed
+from skipless.training.cluster import Cluster
 from skipless.training.hardware import best_device, logits_of, outputs_of, to_device
 from skipless.training.loader import TrainLoader
 from skipless.training.run_folder import Run
@@ -39,7 +42,7 @@ from skipless.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class Terms:
-    """What all the trials share."""
+    """What all the runs share."""
 
     splits: Splits
     loader: TrainLoader
@@ -49,11 +52,11 @@ class Terms:
     code: dict[str, str]  # A digest for each row whose model is the user's code, which may change under its name.
 
 
-def method_of(row: Row, teacher: nn.Module | None) -> Method | None:
+def method_of(row: Row, teacher: nn.Module | None) -> MethodRunner | None:
     if not row.methods:
         return None
     method = from_specs(row.methods, init=row.init, budget=row.budget)
-    for part in method.parts:
+    for part in method.methods:
         if isinstance(part, DistillationMethod):
             part.teacher = teacher
     return method
@@ -79,67 +82,68 @@ class BenchmarkRun:
         ]
         facts = [model, row.methods, row.init, row.budget, asdict(self.optimizer_config), seed, teacher_digest, shared]
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
-        self.path, self.model_file = run.checkpoint(f"{key}.pt"), Path("models", f"{key}.safetensors")
-        self.folder, self.cluster, self.state = run.folder, run.cluster, read_progress(self.path)
-        self.code = terms.code.get(row.name)
-        if self.state.get("code", self.code) != self.code:
-            self.state = {}
+        self.checkpoint, self.model_file, code = (
+            run.checkpoint(key),
+            Path("models", f"{key}.safetensors"),
+            terms.code.get(row.name),
+        )
+        if self.checkpoint.notes.get("code", code) != code:
+            self.checkpoint = Checkpoint(self.checkpoint.path)
+        assert run.folder is not None
+        self.folder, self.checkpoint.notes["code"] = run.folder, code
 
     @property
-    def result(self) -> dict[str, Any] | None:
-        return self.state.get("result")
+    def result(self) -> dict[str, Any]:
+        return self.checkpoint.notes.get("result", {})
 
-    def run(self, network: nn.Module, teacher: nn.Module | None) -> None:
-        loader, state, method = self.terms.loader, self.state, method_of(self.row, teacher)
+    def fit(self, network: nn.Module, teacher: nn.Module | None, cluster: Cluster) -> None:
+        loader, checkpoint, method = self.terms.loader, self.checkpoint, method_of(self.row, teacher)
         example, network = loader.images.preprocessing.example().to(best_device()), to_device(network)
-        before = graph_cost(trace(folded_copy(network), example))
+        before, duration = graph_cost(trace(folded_copy(network), example)), self.terms.duration
         if method is not None:
             method.logits, method.bare = True, self.optimizer_config.name == "muon"
-            with console.status(f"{self.title}: preparing"):
-                inputs = loader.calibration()
-                network = (
-                    method.restore(network, example, state["layout"]) if state else method.prepare(network, inputs)
-                )
-        clock = Clock(Elapsed(**state.get("spent", {})), Elapsed(**state.get("start", {})), self.terms.duration)
-        course = Trainer(self.title, to_device(network), method, self.optimizer_config, loader, clock, self.cluster)
-        curve = state.get("curve", [])
+            with phase(f"{self.title}: preparing"):
+                layout, inputs = checkpoint.layout, loader.calibration()
+                network = method.restore(network, example, layout) if layout else method.prepare(network, inputs)
+        trainer = Trainer(self.title, to_device(network), method, self.optimizer_config, loader, cluster, checkpoint)
 
-        def look(due: bool = False) -> None:
-            done = clock.spent.of(clock.end) / clock.end.amount
-            if due or (clock.progress < 1 and done * self.terms.curve_points >= len(curve)):
-                figures = {} if method is None else {name: value.item() for name, value in method.logs().items()}
-                curve.append({**asdict(clock.spent), "held_out": _score(network, self.terms.splits.val), **figures})
+        def evaluate(elapsed: Elapsed) -> None:
+            metrics = {} if method is None else {name: value.item() for name, value in method.logs().items()}
+            checkpoint.scores.append(
+                {**asdict(elapsed), "held_out": accuracy_on(network, self.terms.splits.val), **metrics}
+            )
 
-        def save(live: dict[str, Any]) -> None:
-            times = {"spent": asdict(clock.spent), "start": asdict(clock.start)}
-            self._save({"live": live, "layout": method and method.layout(), "curve": curve, **times})
+        def evaluate_if_due() -> None:
+            done = trainer.clock.elapsed.of(duration) / duration.amount
+            if trainer.clock.progress < 1 and done * self.terms.curve_points >= len(checkpoint.scores):
+                evaluate(trainer.clock.elapsed)
 
-        if not curve:
-            look()
-        torch.manual_seed(self.seed + clock.spent.steps)  # Every row sees the same images in the same order.
-        finite = course.run(state.get("live"), save, look)
-        look(due=True)
+        if not checkpoint.scores:
+            evaluate(checkpoint.elapsed)
+        torch.manual_seed(self.seed + checkpoint.elapsed.steps)  # Every row sees the same images in the same order.
+        finite = trainer.fit(duration, evaluate_if_due)
+        evaluate(checkpoint.elapsed)
         graph = trace(delivered := folded_copy(network), example)
         result = {
             "seed": self.seed,
-            "accuracy": _score(delivered, self.terms.splits.test),
-            "held_out": curve[-1]["held_out"],
+            "accuracy": accuracy_on(delivered, self.terms.splits.test),
+            "held_out": checkpoint.scores[-1]["held_out"],
             "diverged": not finite,
             "parameters": graph_cost(graph).parameters,
             "skips": len(skips_in(graph)),
             "macs_ratio": graph_cost(graph).macs / before.macs,
-            **asdict(clock.spent),
-            "optimiser": asdict(course.optimizer_config),
+            **asdict(checkpoint.elapsed),
+            "optimiser": asdict(trainer.optimizer_config),
             "model": self.model_file.as_posix(),
-            "curve": curve,
+            "curve": checkpoint.scores,
         }
         write_bytes(self.folder / self.model_file, to_safetensors(delivered, example, self.terms.about))
-        self.state = {"result": result}
-        self._save(self.state)
+        self.checkpoint = Checkpoint(checkpoint.path, notes=checkpoint.notes | {"result": result})
+        self.checkpoint.save()
 
     def remove_skips(self, budget: float) -> None:
         """Add what a warm start of this size makes of the result, if that has skips."""
-        result, loader = self.state["result"], self.terms.loader
+        result, loader = self.result, self.terms.loader
         if result["diverged"] or not result["skips"] or result.get("plain", {}).get("budget") == budget:
             return
         network = to_device(load(self.folder / self.model_file))
@@ -147,38 +151,35 @@ class BenchmarkRun:
         try:
             # The table shows what it loses.
             with (
-                console.status(f"{self.title}: removing the skips"),
+                phase(f"{self.title}: removing the skips"),
                 warnings.catch_warnings(action="ignore", category=LimitMissed),
             ):
                 plain = convert(network, example, loader.calibration(), budget)
         except InputError as error:  # The other rows are still worth having.
-            say(f"{self.title} cannot be made plain. {error}")
+            log.warning("%s cannot be made plain. %s", self.title, error)
             return
         before, after = (graph_cost(trace(each, example)) for each in (network, plain))
         result["plain"] = {
             "budget": budget,
-            "accuracy": _score(plain, self.terms.splits.test),
+            "accuracy": accuracy_on(plain, self.terms.splits.test),
             "macs_ratio": after.macs / before.macs,
             "memory_saved": 100 * (1 - after.peak_activations / before.peak_activations),
         }
-        self._save(self.state)
+        self.checkpoint.save()
 
     def quantise(self) -> None:
         """Add the accuracy of its INT8 file to the result."""
-        result, splits = self.state["result"], self.terms.splits
+        result, splits = self.result, self.terms.splits
         if "int8_accuracy" not in result and not result["diverged"]:
             content = to_onnx(load(self.folder / self.model_file), splits.train.preprocessing.example()).content
             int8 = best_quantised(content, calibration_inputs(splits.train)).content
             (logits,), labels = outputs_of([Session(int8).logits], splits.test)
             assert labels is not None
             result["int8_accuracy"] = accuracy(logits, labels)
-            self._save(self.state)
-
-    def _save(self, state: dict[str, Any]) -> None:
-        write_progress(self.path, state | {"code": self.code})
+            self.checkpoint.save()
 
 
-def _score(network: nn.Module, images: Images) -> float:
+def accuracy_on(network: nn.Module, images: Images) -> float:
     with torch.random.fork_rng([]):  # Looking must not shift the training's random numbers.
         logits, labels = logits_of(folded_copy(network), images)
     assert labels is not None

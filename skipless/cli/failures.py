@@ -11,7 +11,7 @@ _NO_MEMORY = re.compile(r"(can't|cannot|failed to) allocate memory|out of memory
 
 def explained(error: Exception) -> str | None:
     reason = _memory(error) or _reason(error)
-    return reason and " ".join([reason, *(note for note in getattr(error, "__notes__", ()) if "--resume" in note)])
+    return reason and " ".join([reason, *(note for note in getattr(error, "__notes__", ()) if "`resume" in note)])
 
 
 def _memory(error: BaseException | None) -> str | None:
@@ -20,8 +20,8 @@ def _memory(error: BaseException | None) -> str | None:
         return None
     if isinstance(error, MemoryError) or (not isinstance(error, InputError) and _NO_MEMORY.search(str(error))):
         return (
-            f"Memory ran out ({first_line(error)}). Free some, or give a smaller --input-size or model, or in training a "
-            "smaller --batch-size."
+            f"Memory ran out ({first_line(error)}). Free some, or give a smaller --input-size or model, or in "
+            "training a smaller --batch-size."
         )
     return _memory(error.__cause__)
 

@@ -7,24 +7,21 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from skipless.cli.options import as_flags
+from skipless.reports.headline import summary_lines
+from skipless.reports.schema import Inspection, Report
+from skipless.reports.tables import utilisation_table
+
 BYTES = ("bytes_float32", "bytes_int8")
 
 _console = Console(markup=False, highlight=False, emoji=False)
 
 
-def show_run(report: dict[str, Any]) -> None:
-    from skipless.reports.tables import cost_table, npu_table
-
-    for line in report["summary"]:
-        _line(line)
-    for rows in [cost_table(report), *([npu_table(report)] if "npu" in report else [])]:
-        _figures(rows, range(1, len(rows[0]) - 1))
-    _line(f"Latency: {report['runtime']}. The files and report.html are in {report['folder']}")
+def show_report(report: Report) -> None:
+    _line("\n".join(summary_lines(report)))
 
 
-def show_inspection(facts: dict[str, Any]) -> None:
-    from skipless.reports.tables import utilisation_table
-
+def show_inspection(facts: Inspection) -> None:
     skips = facts["skips"]
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(skip["kind"] for skip in skips).items())
     _line(f"{facts['model']} at {_shape(facts['input'])} has {len(skips)} skips{f': {kinds}' if kinds else ''}.")
@@ -55,26 +52,17 @@ def show_inspection(facts: dict[str, Any]) -> None:
     if skips and not blocks and not facts["obstacle"]:
         _line("Its branches fold into one convolution each.")
     kind = "skip-free" if facts["gates"] else "plain"
-    _line(facts["obstacle"] or f"The exact {kind} network takes {facts['exact_macs'] / facts['macs']:.2f}× the MACs.")
+    exact = f"The exact {kind} network takes {(facts['exact_macs'] or 0) / facts['macs']:.2f}× the MACs."
+    _line(as_flags(facts["obstacle"] or exact))
     if gates := facts["gates"]:
         _line(f"{len(gates)} gates stay unless --drop-gates replaces them by their means: {', '.join(gates)}.")
     for note in facts.get("notes", ()):
-        _line(note)
+        _line(as_flags(note))
 
 
 def show_results(results: dict[str, Any]) -> None:
     _figures(results["table"], range(1, len(results["table"][0])))
     _line(f"{results['note']} The table and the curves are in {results['folder']}")
-
-
-def show_export(facts: dict[str, Any]) -> None:
-    if facts["status"] != "ok" or facts.keys() & {"int8", "target"}:
-        show_run(facts)
-    kind = "plain" if facts["plain"] else f"not plain ({facts['skips']} skips)"
-    _line(
-        f"Wrote {facts['file']}: opset {facts['opset']}, {kind}. ONNX Runtime matches PyTorch to "
-        f"{facts['error_against_pytorch']:.1e} of the largest output."
-    )
 
 
 def _figures(rows: list[list[str]], right: range) -> None:

@@ -1,143 +1,239 @@
-"""`skipless distill`, and `convert`, which is that with no training: from residual to verified plain."""
+"""`skipless distill`, and the command `convert`, which is that with no steps: from residual to verified plain."""
 
 import gc
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
+from torch import nn
 
-from skipless import ranks
-from skipless.commands.checks import Job, check_on_data, checked_job
-from skipless.commands.saving import (
-    TEACHER_FILE,
-    add_utilisation,
-    data_facts,
-    run_report,
-    same_size_command,
-    same_size_network,
-    write_run,
-)
-from skipless.commands.teacher_check import tolerates_mirroring
-from skipless.compress.allocation import feasible
-from skipless.compress.ratios import TRAINED_EXPONENTS, UNTRAINED_EXPONENTS
+from skipless import pipeline, ranks
+from skipless.catalogue import DEFAULT_METHOD
+from skipless.commands.exporter import Exporter
+from skipless.commands.saving import TEACHER_FILE, add_data, run_report, save_run
+from skipless.commands.session import session
+from skipless.commands.teacher_check import check_on_data, tolerates_mirroring
+from skipless.compress.allocation import Constraints, even_plan
+from skipless.compress.calibration import MOST_IMAGES
+from skipless.compress.plan import as_stored, random_student
+from skipless.config import Config
+from skipless.data.classes import ClassMap
+from skipless.data.images import FEWEST_IMAGES, Splits, split
+from skipless.data.listing import NOTHING
+from skipless.data.sources import DataSource, find_data
 from skipless.deploy.export import Exported
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
+from skipless.errors import InputError, option_spelling
+from skipless.graph.trace import trace
 from skipless.memory import release_memory
+from skipless.methods.combining import from_names
+from skipless.methods.starts import cut_student
 from skipless.nn.modes import noise_like, relative_error
 from skipless.nn.nonlinearities import gates_in
+from skipless.progress import phase
 from skipless.reports.figures import add_comparison
-from skipless.rewrite.exact import exact_network
-from skipless.tasks import compare, enough_to_verify
-from skipless.training.clock import Stopwatch
-from skipless.training.console import console
+from skipless.reports.result import Result
+from skipless.reports.schema import Report, Role
+from skipless.serialization.manifest import describe
+from skipless.tasks import compare
+from skipless.training.clock import Elapsed, Stopwatch
 from skipless.training.finetune import finetune
-from skipless.training.hardware import logits_of, outputs_of
-from skipless.training.options import DistillOptions
-from skipless.training.run_folder import Run, opened_run
-from skipless.training.search import Outcome, search
-from skipless.training.student import SearchContext
+from skipless.training.hardware import best_device, outputs_of, to_device
+from skipless.training.identity import data_identity, weights_digest
+from skipless.training.loader import TrainLoader
+from skipless.training.run_folder import opened_run
+from skipless.zoo.heads import reset_head
+from skipless.zoo.matching import check_no_empty_class, match_classifier
+from skipless.zoo.models import Classifier, open_teacher
 
 
-def distill(options: DistillOptions) -> dict[str, Any]:
-    """Run the job and return its report."""
-    torch.manual_seed(options.seed)
-    options.cluster.take_place()
-    watch = Stopwatch()
-    with console.status("Checking the teacher and the data"):
-        job = checked_job(options)
-        teacher_file = job.exported(job.teacher.model)
-        options.exporter.dry_run(teacher_file.content)
-    watch.lap("checking")
-    with opened_run(options, job.identity) as run:
-        with run.shared() as run:
-            if options.finetune and job.source and job.splits:
-                loader = options.loader(job.splits.train, job.source.mirrors)
-                finetune(job.teacher.model, job.teacher.head, job.splits, loader, run)
-                check_on_data(job, job.splits)
-                job.take_teacher()
-                teacher_file = job.exported(job.teacher.model)
-                watch.lap("fine-tuning")
-            gc.collect()  # The exporter leaves a copy of the network in cycles.
-            outcome, why_exact = _best_student(job, run)
-        release_memory()
-        watch.lap("fitting")
-        with console.status("Writing and verifying the files"):
-            return _deliver(job, run, teacher_file, outcome, why_exact, watch)
+def distill(config: Config, data: Any, command: str = "distill") -> Result:
+    config, watch = _checked(config, data is not None), Stopwatch()
+    with session(config) as cluster:
+        with phase("Checking the teacher and the data"):
+            exporter = Exporter.of(config.export, config.budget.max_sram)
+            source = None if data is None else find_data(data)
+            teacher = open_teacher(config.model, source)
+            identity = {"command": "distill", "teacher": weights_digest(teacher.model), **data_identity(source)}
+            identity["preprocessing"] = teacher.preprocessing.as_dict()
+            classes = None if source is None else _match_classes(teacher, source, config)
+            job = _job(teacher, config, exporter, source is not None)
+            if source is None and exporter.int8:
+                raise InputError("INT8, which an Ethos-U target needs too, is calibrated on images. Add `data`.")
+            splits = (
+                None if source is None else _splits(job, teacher, source, classes, config, command, cluster.processes)
+            )
+            if splits is not None and not config.labels.finetune:
+                check_on_data(teacher, splits, classes, config)
+            teacher_file = exporter.to_onnx(teacher)
+            exporter.dry_run(teacher_file.content)
+        watch.lap("checking")
+        with opened_run(config, identity, _identifying_options(config), cluster.leads) as run:
+            with cluster.launched():
+                run = ranks.first(run)
+                if config.labels.finetune and source and splits:
+                    loader = TrainLoader.of(splits.train, replace(config.train, init="teacher"), source.mirrors)
+                    finetune(teacher.model, teacher.head, splits, loader, run, cluster)
+                    check_on_data(teacher, splits, classes, config)
+                    job, teacher_file = _job(teacher, config, exporter, True), exporter.to_onnx(teacher)
+                    watch.lap("fine-tuning")
+                gc.collect()  # The exporter leaves a copy of the network in cycles.
+                mirrors = bool(source and source.mirrors and config.train.flip and not job.exact_suffices)
+                mirrors = mirrors and splits is not None and ranks.first(tolerates_mirroring(teacher, splits.train))
+                found = pipeline.run(job, splits, mirrors, run, cluster)
+            release_memory()
+            watch.lap("fitting")
+            with phase("Writing and verifying the files"):
+                result = replace(teacher, model=found.network.cpu())
+                files: dict[Role, Exported] = {"teacher": teacher_file, "result": exporter.to_onnx(result)}
+                report = _report(job, found, files, result, exporter, config, command, source)
+                report["teacher"].update(
+                    {"name": config.model.name, "class_mapping": classes.how if classes else "no labels"}
+                )
+                runners = [Session(file.content).logits for file in files.values()]
+                if source is None or splits is None:
+                    logits = [each(noise_like(result.preprocessing.example().repeat(4, 1, 1, 1))) for each in runners]
+                else:
+                    logits, labels = outputs_of(runners, splits.test)
+                    add_comparison(report, compare(logits[0], logits[1], labels))
+                    add_data(report, source, splits, {"teacher": teacher.model, "result": result.model})
+                if found.why_exact:
+                    report["result"]["why_exact"] = option_spelling.get()(found.why_exact)
+                    report["result"]["error_against_teacher"] = relative_error(logits[1], logits[0])
+                made = exporter.export(report, {name: file.content for name, file in files.items()}, splits, logits)
+                report["seconds"] = watch.lap("verifying")
+                save_run(run.folder, result, made | {TEACHER_FILE: teacher_file.content}, report)
+    return Result(result.model.cpu(), found.plan, report, made)
 
 
-def _best_student(job: Job, run: Run) -> tuple[Outcome, str]:
-    """The student to deliver, or else why the exact conversion is."""
-    options, splits = job.options, job.splits
-    if splits is None or job.source is None:
-        return Outcome(None), "There were no images."
-    budget = min(1.0, options.budget or 1.0) if job.keeps_layers else options.budget
-    if not job.keeps_layers and job.top.fits(budget or 1.0):
-        return Outcome(None), "The exact conversion fits the budget, so no training was done."
-    blind = budget is None and not enough_to_verify(len(splits.val), options.max_drop)
-    if blind and job.top.obstacle is None:
-        few = f"{len(splits.val)} held-out images are too few to show a loss within {options.max_drop:g}"
-        return Outcome(None), f"{few}, so this is the exact conversion and no training was done."
-    mirror = options.flip and job.source.mirrors and ranks.first(tolerates_mirroring(job.teacher, splits.train))
-    loader = options.loader(splits.train, mirror, options.init == "dirac")
-    answers = logits_of(job.block_graph.model, splits.val)[0]
-    wishes = (options.seed, job.constraints, options.drop_gates)
-    lesson = SearchContext(job.block_graph, options.specs, options.init, loader, splits.val, answers, run, *wishes)
-    candidate_ratios = job.top.candidate_ratios(
-        () if blind else TRAINED_EXPONENTS if run.duration.amount else UNTRAINED_EXPONENTS
+def _checked(config: Config, has_data: bool) -> Config:
+    """The options with the default method, if they go together."""
+    train = config.train
+    needs = [f"`{name}`" for name, given in asdict(config.labels).items() if given]
+    needs += [f"`init={train.init!r}`"] * (train.init != "teacher")
+    needs += ["That `method`"] * bool(set(train.methods) - {DEFAULT_METHOD})
+    if needs and not has_data:
+        raise InputError(f"{needs[0]} needs images. Add `data`.")
+    return replace(config, train=pipeline.with_default_method(train))
+
+
+def _job(teacher: Classifier, config: Config, exporter: Exporter, has_data: bool) -> pipeline.Job:
+    example = teacher.preprocessing.example().to(best_device())
+    job = pipeline.Job(to_device(teacher.model), example, config.budget, config.train, exporter.target, has_data)
+    describe(trace(cut_student(job.teacher), example))  # Better to learn now that it cannot be saved.
+    to_device(job.teacher.model)
+    return job
+
+
+def _identifying_options(config: Config) -> dict[str, Any]:
+    budget, train = config.budget, config.train
+    limits = {"budget": budget.ratio, "max_sram": budget.max_sram, "drop_gates": budget.drop_gates or None}
+    return limits | {"init": train.init, "method": sorted(train.methods), **asdict(config.labels)}
+
+
+def _match_classes(teacher: Classifier, source: DataSource, config: Config) -> ClassMap | None:
+    """Make the teacher's outputs and the data's classes agree."""
+    labels, train = config.labels, config.train
+    folders = [] if labels.ignore_labels else source.train.classes
+    if len(folders) < 2 and (labels.finetune or labels.only_these_classes):
+        raise InputError(
+            f"That option needs two or more class folders, and {source.name} has {len(folders)}. Make one a class."
+        )
+    if not folders and train.init != "teacher":
+        raise InputError(
+            f"`init={train.init!r}` trains on labels, and there are none. Use one folder a class, or drop it."
+        )
+    if not folders and not from_names(train.methods).distills:
+        raise InputError(
+            f"`method={train.methods[0]!r}` trains on labels, and there are none. Use one folder a class, or add the "
+            f"method {DEFAULT_METHOD}."
+        )
+    if labels.finetune:
+        check_no_empty_class(source.train)
+        classes: ClassMap | None = ClassMap(names := source.train.class_names(), "fine-tuned to the folders")
+        reset_head(teacher.head, len(names))
+        teacher.classes = names
+        return classes
+    labelled = NOTHING if labels.ignore_labels else source.train if folders else source.validation
+    return match_classifier(teacher, labelled, labels.only_these_classes)
+
+
+def _splits(
+    job: pipeline.Job,
+    teacher: Classifier,
+    source: DataSource,
+    classes: ClassMap | None,
+    config: Config,
+    command: str,
+    processes: int,
+) -> Splits:
+    # Telling whether a student is within a point takes more images than ranking two sets of weights.
+    share, most = (0.2, 5000) if job.searches else (0.1, 2000)
+    splits = split(source, teacher.preprocessing, classes, share, most, MOST_IMAGES if command == "convert" else None)
+    fits = (
+        job.must_narrow or job.keeps_layers or config.labels.finetune or config.export.int8 or job.limits.has_compiler
     )
-    budgets = [budget] if budget else feasible(job.outline(), candidate_ratios, job.constraints)
-    outcome = search(lesson, budgets, options.max_drop, must_choose=bool(budget or job.top.obstacle))
-    return (
-        outcome,
-        f"No cheaper student was shown to be within --max-drop {options.max_drop:g}, so this is the exact conversion.",
-    )
+    if fits and len(splits.train) < max(FEWEST_IMAGES, 2 * processes):
+        raise InputError(f"{source.name} leaves {len(splits.train)} images to fit on. Give a few hundred or more.")
+    job.check_data(splits)
+    return splits
 
 
-def _deliver(
-    job: Job, run: Run, teacher_file: Exported, outcome: Outcome, why_exact: str, watch: Stopwatch
-) -> dict[str, Any]:
-    options, exact = job.options, outcome.network is None
-    result = replace(
-        job.teacher, model=(exact_network(job.block_graph) if outcome.network is None else outcome.network).cpu()
-    )
-    files = {"teacher": teacher_file, "result": job.exported(result.model)}
+def _report(
+    job: pipeline.Job,
+    found: pipeline.Selection,
+    files: dict[Role, Exported],
+    result: Classifier,
+    exporter: Exporter,
+    config: Config,
+    command: str,
+    source: DataSource | None,
+) -> Report:
     before, after = (asdict(read_structure(file.content).cost) for file in files.values())
-    if (
-        any(after[figure] > before[figure] for figure in before)
-        and (same_size := same_size_network(job.outline())) is not None
-    ):
-        files["same_size"] = job.exported(same_size)
+    if any(after[figure] > before[figure] for figure in before) and (same_size := _same_size(job)) is not None:
+        files = files | {"same_size": exporter.to_onnx(replace(result, model=same_size))}
     gc.collect()
     release_memory()
-    report = run_report(options, options.command, files, result)
-    report["teacher"] |= {"name": options.model.name, "class_mapping": job.class_mapping}
-    report["result"] |= {"exact": exact, "gates": gates_in(result.model), "plan": outcome.plan}
-    report["limits"] = {"budget": options.budget, "max_drop": options.max_drop}
-    report["limits"] |= {"max_sram": options.max_sram, "keep_gates": options.keep_gates}
+    report, budget, tried = run_report(config, command, files, result), job.budget, found.tried.values()
+    report["result"].update(
+        {"exact": bool(found.why_exact), "gates": gates_in(result.model), "plan": as_stored(found.plan)}
+    )
+    report["limits"] = {
+        "budget": budget.ratio,
+        "max_drop": budget.max_drop,
+        "max_sram": budget.max_sram,
+        "keep_gates": budget.keep_gates,
+    }
     report["training"] = {
         "methods": job.method.names,
-        "init": options.init,
+        "init": job.config.init,
         "keeps_layers": job.keeps_layers,
-        **asdict(outcome.spent),
-        "start_seconds": outcome.start_seconds,
-        "candidates": outcome.candidates,
-        "curves": outcome.curves,
+        **asdict(sum((each.elapsed for each in tried), Elapsed())),  # type: ignore[typeddict-item]
+        "start_seconds": sum(each.notes.get("start_seconds", 0.0) for each in tried),
+        "candidates": [score for each in tried for score in each.scores],
+        "curves": {title: each.curve for title, each in found.tried.items() if each.curve},
     }
     if "same_size" in report:
-        report["same_size"]["command"] = same_size_command(options)
-    runners = [Session(files[name].content).logits for name in ("teacher", "result")]
-    if job.source is None or job.splits is None:
-        logits = [run_file(noise_like(result.preprocessing.example().repeat(4, 1, 1, 1))) for run_file in runners]
-    else:
-        logits, labels = outputs_of(runners, job.splits.test)
-        add_comparison(report, compare(logits[0], logits[1], labels))
-        report["data"] = data_facts(job.source, job.splits)
-        add_utilisation(report, {"teacher": job.teacher.model, "result": result.model}, job.splits)
-    if exact:
-        report["result"] |= {"why_exact": why_exact, "error_against_teacher": relative_error(logits[1], logits[0])}
-    floats = {name: files[name].content for name in ("teacher", "result")}
-    shipped = options.exporter.export(report, floats, job.splits, logits)
-    report["seconds"] = watch.lap("verifying")
-    write_run(run.folder, result, shipped | {TEACHER_FILE: teacher_file.content}, report)
+        report["same_size"]["command"] = option_spelling.get()(_same_size_call(config, source))
     return report
+
+
+def _same_size(job: pipeline.Job) -> nn.Module | None:
+    """The architecture that a budget of 1 would train, with random weights: good for cost and latency only."""
+    try:
+        return random_student(outline := job.outline(), even_plan(outline, 1.0, Constraints()))
+    except InputError:
+        return None
+
+
+def _same_size_call(config: Config, source: DataSource | None) -> str:
+    model, budget = config.model, config.budget
+    given: dict[str, Any] = {
+        "weights": model.weights and str(model.weights),
+        "num_classes": model.num_classes,
+        "input_size": model.input_size,
+    }
+    given |= {"mean": model.mean, "std": model.std, "data": source.name if source else "DIR", **asdict(config.labels)}
+    given |= {"drop_gates": budget.drop_gates, "keep_gates": budget.keep_gates, "budget": 1, "time": "10m"}
+    keywords = ", ".join(f"{name}={value!r}" for name, value in given.items() if value)
+    return f"`skipless.distill({repr(model.source) if isinstance(model.source, str) else 'model'}, {keywords})`"

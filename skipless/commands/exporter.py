@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from skipless.config import ExportConfig
 from skipless.data.images import Images, Splits
 from skipless.deploy import bundle, quantise
-from skipless.deploy.camera import with_camera_input
-from skipless.deploy.export import DEFAULT_OPSET, OPSETS, check_opset
+from skipless.deploy.camera import CAMERA, with_camera_input
+from skipless.deploy.export import DEFAULT_OPSET, OPSETS, Exported, check_opset, to_onnx
 from skipless.deploy.runtime import Session
 from skipless.errors import InputError
-from skipless.reports.figures import Report, comparison_facts, latency_facts
+from skipless.reports.figures import comparison_facts, latency_facts
+from skipless.reports.schema import Int8Facts, Report, Role
 from skipless.targets.target import Target, fit_of, open_target
 from skipless.targets.vela import compile_with_vela
 from skipless.tasks import compare
 from skipless.training.hardware import outputs_of
+from skipless.zoo.models import Classifier
 
 TFLITE_CHECKS = 8
 
@@ -31,15 +34,14 @@ class Exporter:
     camera: bool = False
 
     @classmethod
-    def of(
-        cls, int8: bool, target: str | None, opset: int | None, camera: bool = False, max_sram: float | None = None
-    ) -> Exporter:
-        chip = None if target is None else open_target(target).within(max_sram)
+    def of(cls, config: ExportConfig, max_sram: float | None = None) -> Exporter:
+        int8, opset, camera = config.int8, config.opset, config.input == CAMERA
+        chip = None if config.target is None else open_target(config.target).within(max_sram)
         int8, ceiling = int8 or bool(chip and chip.vela), OPSETS[-1] if chip is None else chip.opset
         opset = min(DEFAULT_OPSET, ceiling) if opset is None else opset
         check_opset(opset)
         if chip is not None and opset > ceiling:
-            raise InputError(f"{chip.name} takes opsets up to {ceiling}, not {opset}. Give a lower --opset.")
+            raise InputError(f"{chip.name} takes opsets up to {ceiling}, not {opset}. Give a lower `opset`.")
         if int8 and opset < quantise.OLDEST_OPSET:
             raise InputError(
                 f"INT8 with a scale for each channel needs opset {quantise.OLDEST_OPSET} or later, not {opset}. "
@@ -50,6 +52,9 @@ class Exporter:
     @property
     def symmetric(self) -> bool:
         return self.target is not None and self.target.symmetric_int8
+
+    def to_onnx(self, classifier: Classifier) -> Exported:
+        return to_onnx(classifier.model, classifier.preprocessing.example(), self.opset, classifier.about())
 
     def dry_run(self, content: bytes) -> None:
         """Raise now what would stop this kind of network at the end of a run."""
@@ -64,12 +69,16 @@ class Exporter:
             compile_with_vela(tflite.content, self.target.vela, None)
 
     def export(
-        self, report: Report, floats: dict[str, bytes], splits: Splits | None, known: Sequence[Tensor] = ()
+        self, report: Report, floats: dict[Role, bytes], splits: Splits | None, known: Sequence[Tensor] = ()
     ) -> dict[str, bytes]:
         """The files for the result among `floats`, by name. Their figures go into `report`.
 
         `known` are the logits of the `floats` on the validation images, if the caller has them.
         """
+        if self.camera and report["preprocessing"]["mean"] is None:
+            raise InputError(
+                "The model's normalisation is not known, so it cannot go into the file. Give `mean` and `std`."
+            )
         files, compiled = {bundle.ONNX_FILE: floats["result"]}, {}
         if self.int8:
             assert splits is not None
@@ -81,7 +90,8 @@ class Exporter:
             unscored = [*floats.values(), *int8.values()][len(known) :]
             logits, labels = outputs_of([Session(each).logits for each in unscored], splits.test)
             logits = [*known, *logits]
-            report["int8"] = _int8_facts(quantised, logits, labels) | {"calibrated_on": len(inputs)}
+            report["int8"] = _int8_facts(quantised, logits, labels)
+            report["int8"]["calibrated_on"] = len(inputs)
             files[bundle.INT8_FILE] = int8["result"]
             if self.target is not None and self.target.vela is not None:
                 compiled = self._compile(report, int8, inputs[:TFLITE_CHECKS], splits.test, logits[0])
@@ -93,9 +103,9 @@ class Exporter:
         return files | compiled
 
     def _compile(
-        self, report: Report, int8: dict[str, bytes], inputs: list[np.ndarray], images: Images, reference: Tensor
+        self, report: Report, int8: dict[Role, bytes], inputs: list[np.ndarray], images: Images, reference: Tensor
     ) -> dict[str, bytes]:
-        """The TFLite files, before and after Vela. `reference` are the logits that `--max-drop` is measured from."""
+        """The TFLite files, before and after Vela. `reference` are the logits that `max_drop` is measured from."""
         from skipless.deploy.interpreter import LiteSession  # Needs the extra `npu`.
         from skipless.deploy.tflite import to_tflite
         from skipless.deploy.tflite_check import check_tflite
@@ -116,18 +126,16 @@ class Exporter:
 
 
 def calibration_inputs(images: Images) -> list[np.ndarray]:
-    batches = (images.preprocessing.normalise(pixels).contiguous().numpy()[:, None] for pixels, _ in images.batches())
+    batches = (x.contiguous().numpy()[:, None] for x in images.inputs())
     return list(itertools.islice(itertools.chain.from_iterable(batches), 512 if images.small else 128))
 
 
-def _int8_facts(
-    quantised: dict[str, quantise.Quantised], logits: list[Tensor], labels: Tensor | None
-) -> dict[str, Any]:
+def _int8_facts(quantised: dict[Role, quantise.Quantised], logits: list[Tensor], labels: Tensor | None) -> Int8Facts:
     """`logits` are those of each float file, then those of each INT8 file."""
     before, after = (dict(zip(quantised, half, strict=False)) for half in (logits, logits[len(quantised) :]))
     own = {name: compare(before[name], after[name], labels) for name in quantised}
     latencies = latency_facts({name: each.content for name, each in quantised.items()})
-    facts: dict[str, Any] = {
+    facts: Any = {
         name: {"accuracy": own[name].accuracy, "mends": each.mends, "errors": each.errors, **latencies[name]}
         for name, each in quantised.items()
     }
@@ -141,5 +149,5 @@ def _checked_camera(content: bytes, preprocessing: dict[str, Any]) -> bytes:
     got, wanted = Session(fed).run(pixels)[0], Session(content).run(bundle.normalised(pixels, preprocessing))[0]
     # A pixel that rounds the other way moves an INT8 output by a few steps.
     if np.abs(got - wanted).max() > (0.1 if b"QuantizeLinear" in content else 1e-3) * np.abs(wanted).max():
-        raise InputError("With the preprocessing inside, the file gives other outputs. Export it without --input.")
+        raise InputError("With the preprocessing inside, the file gives other outputs. Export it without `input`.")
     return fed

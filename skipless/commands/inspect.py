@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from skipless.commands.lesions import lesion_study
+from skipless.commands.saving import utilisation_on
+from skipless.config import Config, ModelConfig
 from skipless.data.images import Images
 from skipless.data.sources import DataSource, find_data
 from skipless.errors import InputError
@@ -16,21 +18,23 @@ from skipless.graph.trace import trace
 from skipless.graph.utilisation import utilisation
 from skipless.nn.blocks import ResidualBlock
 from skipless.nn.nonlinearities import carry_rule
+from skipless.progress import log
+from skipless.reports.schema import Inspection
 from skipless.rewrite.block_graph import BlockGraph, extract_blocks
 from skipless.rewrite.exact import exact_block
 from skipless.rewrite.linearize import CannotCarry
-from skipless.training.hardware import best_device, say_device, to_device, utilisation_on
+from skipless.training.hardware import best_device, device_name, to_device, using_device
 from skipless.zoo.matching import match_classifier
-from skipless.zoo.models import ModelOptions, open_model, open_teacher
+from skipless.zoo.models import open_model, open_teacher
 
 FORMAT_VERSION = 1
 LESION_IMAGES, SMALL_LESION_IMAGES = 200, 2000
 
 
-def inspect_model(options: ModelOptions, data: str | None, only_these_classes: bool) -> dict[str, Any]:
+def inspect(config: Config, data: Any) -> Inspection:
     """The structure does not depend on the weights, so none are downloaded unless there are images to score."""
     source = None if data is None else find_data(data)
-    classifier = open_model(options, source, pretrained=False)
+    classifier = open_model(config.model, source, pretrained=False)
     example = classifier.preprocessing.example()
     graph = trace(classifier.model, example)
     cost = graph_cost(graph)
@@ -44,14 +48,22 @@ def inspect_model(options: ModelOptions, data: str | None, only_these_classes: b
         }
         for skip in skips_in(graph)
     ]
-    facts = {"format_version": FORMAT_VERSION, "model": options.name, "input": example.shape[1:], "skips": skips}
+    facts: Any = {
+        "format_version": FORMAT_VERSION,
+        "model": config.model.name,
+        "input": [*example.shape[1:]],
+        "skips": skips,
+    }
     facts |= {"macs": cost.macs, "parameters": cost.parameters, "peak_activation_bytes": cost.peak_activations}
     facts["utilisation"] = utilisation(classifier.model, example)
     try:
         plan = removal_plan(extract_blocks(classifier.model, example), example)
     except InputError as error:
         return facts | {"blocks": [], "gates": [], "exact_macs": None, "obstacle": str(error)}
-    return facts | plan | ({} if source is None else _lesions(options, source, only_these_classes))
+    with using_device(config.devices.device):
+        return (
+            facts | plan | ({} if source is None else _lesions(config.model, source, config.labels.only_these_classes))
+        )
 
 
 def removal_plan(block_graph: BlockGraph, example: Tensor) -> dict[str, Any]:
@@ -67,7 +79,7 @@ def removal_plan(block_graph: BlockGraph, example: Tensor) -> dict[str, Any]:
             blocks.append({"path": path, "how": "by a warm start only", "exact_macs": None})
             obstacles.append(f"{path} has no exact plain form: {reason}.")
     if obstacles:
-        way_out = f"With --data, convert and distill fit such blocks ({len(obstacles)} here) to the teacher."
+        way_out = f"With `data`, convert and distill fit such blocks ({len(obstacles)} here) to the teacher."
         return {
             "blocks": blocks,
             "gates": block_graph.gates,
@@ -88,7 +100,7 @@ def _how(block: ResidualBlock) -> str:
     return "carried" if single else "carried as x and −x"
 
 
-def _lesions(options: ModelOptions, source: DataSource, only_these_classes: bool) -> dict[str, Any]:
+def _lesions(options: ModelConfig, source: DataSource, only_these_classes: bool) -> dict[str, Any]:
     notes, listing = [], source.validation or source.train
     try:
         teacher = open_teacher(options, source)
@@ -98,13 +110,15 @@ def _lesions(options: ModelOptions, source: DataSource, only_these_classes: bool
         classes = match_classifier(teacher, source.train if source.train.classes else listing, only_these_classes)
     except InputError:
         classes = None
-        notes.append("The folders are not the model's classes. If they are some of them, add --only-these-classes.")
+        notes.append(
+            "The folders are not the model's classes. If they are some of them, add `only_these_classes=True`."
+        )
     order = torch.randperm(len(listing), generator=torch.Generator().manual_seed(0))
     count = SMALL_LESION_IMAGES if teacher.preprocessing.small else LESION_IMAGES
     images = Images(listing, teacher.preprocessing, classes).part(order[:count])
     images.check_usable(source.name)
     images = images.readable(count)
-    say_device()
+    log.info("Device: %s.", device_name())
     block_graph = extract_blocks(to_device(teacher.model), teacher.preprocessing.example().to(best_device()))
     to_device(block_graph.model)
     kind = "validation" if source.validation else "training"

@@ -10,9 +10,9 @@ from skipless.graph.trace import computed, output_of, section, sources
 from skipless.nn.modes import forward_hooks
 from skipless.nn.nonlinearities import activate
 from skipless.nn.precision import autocast_bfloat16
+from skipless.progress import progress_bar
 from skipless.rewrite.block_graph import BlockGraph
 from skipless.tasks import accuracy
-from skipless.training.console import progress_bar
 from skipless.training.hardware import outputs_of
 
 

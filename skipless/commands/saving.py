@@ -1,69 +1,98 @@
 """The end of a run: verifying the files that a user gets, and writing them."""
 
 import json
-import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from skipless.compress.allocation import Constraints, even_plan
-from skipless.compress.plan import random_student
-from skipless.data.images import Splits
+from skipless.commands.exporter import Exporter
+from skipless.config import Config
+from skipless.data.images import Images, Splits
 from skipless.data.sources import DataSource
 from skipless.deploy import bundle
 from skipless.deploy.export import Exported
-from skipless.errors import InputError
+from skipless.deploy.runtime import Session
 from skipless.files import as_json, write_all
+from skipless.graph.utilisation import utilisation
 from skipless.memory import release_memory
-from skipless.reports.figures import PAGE_FILE, REPORT_FILE, Report, file_facts, new_report
+from skipless.nn.nonlinearities import gates_in
+from skipless.progress import log
+from skipless.reports.figures import PAGE_FILE, REPORT_FILE, new_report
 from skipless.reports.page import page
+from skipless.reports.schema import DataFacts, Report, Role
 from skipless.reports.verdict import conclude
-from skipless.rewrite.block_graph import BlockGraph
 from skipless.serialization.store import MODEL_FILE, to_safetensors
-from skipless.training.console import say
-from skipless.training.hardware import device_name, utilisation_on
-from skipless.training.options import DistillOptions, RunOptions
+from skipless.tasks import accuracy
+from skipless.training.hardware import device_name, outputs_of
 from skipless.zoo.models import Classifier
 
 TEACHER_FILE = "teacher.onnx"
 DERIVED = (bundle.INT8_FILE, bundle.TFLITE_FILE, bundle.VELA_FILE)
+TITLES: dict[Role, str] = {"teacher": "Teacher", "result": "Result", "same_size": "Same size"}
 
 
-def titles(report: Report) -> dict[str, str]:
-    known = {"teacher": "Teacher", "result": "Result", "same_size": "Same size"}
-    return {name: title for name, title in known.items() if name in report}
-
-
-def run_report(options: RunOptions, command: str, files: dict[str, Exported], result: Classifier) -> Report:
+def run_report(config: Config, command: str, files: Mapping[Role, Exported], result: Classifier) -> Report:
     report = new_report(command, {name: file.content for name, file in files.items()})
     for name, file in files.items():
-        report[name] |= file_facts(file)
-    return report | {"name": options.model.name, "device": device_name(), "titles": titles(report), **result.about()}
+        report[name].update({"opset": file.opset, "error_against_pytorch": file.error})
+    report.update(
+        {"name": config.model.name, "device": device_name(), "titles": {name: TITLES[name] for name in files}}
+    )
+    report.update({"preprocessing": result.preprocessing.as_dict(), "classes": result.classes})
+    return report
 
 
-def write_run(folder: Path, result: Classifier, files: dict[str, bytes], report: Report) -> None:
+def scored_report(
+    config: Config,
+    command: str,
+    result: Classifier,
+    exporter: Exporter,
+    source: DataSource | None,
+    splits: Splits | None,
+) -> tuple[Report, dict[str, bytes]]:
+    """The files and the report of a network that has no teacher."""
+    file, logits = exporter.to_onnx(result), list[Tensor]()
+    report = run_report(config, command, {"result": file}, result)
+    report["result"].update({"name": config.model.name, "gates": gates_in(result.model)})
+    report["limits"] = {
+        "budget": config.budget.ratio,
+        "max_drop": config.budget.max_drop,
+        "max_sram": config.budget.max_sram,
+    }
+    if source is not None and splits is not None:
+        logits, labels = outputs_of([Session(file.content).logits], splits.test)
+        report["result"]["accuracy"] = None if labels is None else accuracy(logits[0], labels)
+        add_data(report, source, splits, {"result": result.model})
+    return report, exporter.export(report, {"result": file.content}, splits, logits)
+
+
+def save_run(folder: Path | None, result: Classifier, files: dict[str, bytes], report: Report) -> None:
+    if folder is None:
+        conclude(report)
+        return
     weights = to_safetensors(result.model, result.preprocessing.example(), result.about())
     release_memory()
     finished = all((folder / name).exists() for name in (MODEL_FILE, REPORT_FILE))
     earlier = {}
     if finished and (folder / MODEL_FILE).read_bytes() == weights:
-        with suppress(ValueError):  # A damaged report is what --resume mends.
+        with suppress(ValueError):  # A damaged report is what resuming mends.
             earlier = json.loads((folder / REPORT_FILE).read_text(encoding="utf-8"))
     write_files(folder, files | {MODEL_FILE: weights}, report, earlier)
 
 
-def write_files(folder: Path, files: dict[str, bytes], report: Report, earlier: Report) -> None:
+def write_files(folder: Path, files: dict[str, bytes], report: Report, earlier: Mapping[str, Any]) -> None:
     """The report goes last, so that one never stands beside files that it does not describe.
 
     `earlier` is the folder's report if the weights are unchanged; the files that it describes and that are not written
     again then stay.
     """
-    kept, about = dict[str, bytes](), {key: report[key] for key in ("preprocessing", "classes")}
+    kept, about = dict[str, bytes](), {"preprocessing": report["preprocessing"], "classes": report["classes"]}
     for keys, names in ((("int8",), DERIVED[:1]), (("target", "npu"), DERIVED[1:])):
         if keys[0] not in report and keys[-1] in earlier and all((folder / name).exists() for name in names):
-            report |= {key: earlier[key] for key in keys}
+            report.update({key: earlier[key] for key in keys})  # type: ignore[typeddict-item]
             kept |= {name: (folder / name).read_bytes() for name in names}
     report["folder"] = str(folder)
     conclude(report)
@@ -72,12 +101,12 @@ def write_files(folder: Path, files: dict[str, bytes], report: Report, earlier: 
     outdated = [folder / REPORT_FILE, folder / PAGE_FILE] if MODEL_FILE in files else []
     for name in DERIVED:
         if name not in kept | files and (folder / name).exists():
-            say(f"{folder / name} no longer matches the run, and is removed. skipless export writes it again.")
+            log.warning("%s no longer matches the run, and is removed. skipless export writes it again.", folder / name)
             outdated += [folder / name, *folder.glob(f"{bundle.FOLDER}/{name}.*put.npy")]
     write_all({folder / name: content for name, content in files.items()}, outdated)
 
 
-def data_facts(source: DataSource, splits: Splits) -> dict[str, Any]:
+def data_facts(source: DataSource, splits: Splits) -> DataFacts:
     return {
         "name": source.name,
         "fitted_on": len(splits.train.readable()),
@@ -90,35 +119,13 @@ def data_facts(source: DataSource, splits: Splits) -> dict[str, Any]:
     }
 
 
-def add_utilisation(report: Report, networks: dict[str, nn.Module], splits: Splits) -> None:
+def add_data(report: Report, source: DataSource, splits: Splits, networks: Mapping[Role, nn.Module]) -> None:
+    report["data"] = data_facts(source, splits)
     for name, network in networks.items():
         report[name]["utilisation"] = utilisation_on(network, splits.train)
 
 
-def same_size_network(block_graph: BlockGraph) -> nn.Module | None:
-    """The architecture that `--budget 1` would train, with random weights: good for cost and latency only."""
-    try:
-        return random_student(block_graph, even_plan(block_graph, 1.0, Constraints()))
-    except InputError:
-        return None
-
-
-def same_size_command(options: DistillOptions) -> str:
-    model, words = options.model, ["skipless", "distill", "--teacher", options.model.name]
-    values = {
-        "--weights": model.weights,
-        "--num-classes": model.num_classes,
-        "--input-size": model.input_size and "x".join(map(str, model.input_size)),
-        "--mean": model.mean and ",".join(map(str, model.mean)),
-        "--std": model.std and ",".join(map(str, model.std)),
-        "--data": options.data or "DIR",
-    }
-    flags = {
-        "--finetune": options.finetune,
-        "--only-these-classes": options.only_these_classes,
-        "--ignore-labels": options.ignore_labels,
-        "--drop-gates": options.drop_gates,
-        "--keep-gates": options.keep_gates,
-    }
-    words += [word for name, value in values.items() if value for word in (name, str(value))]
-    return shlex.join([*words, *(name for name, given in flags.items() if given), "--budget", "1", "--time", "10m"])
+def utilisation_on(network: nn.Module, images: Images) -> list[dict[str, Any]]:
+    """A few images have pixels enough to show which channels vary."""
+    few = images.part(slice(32 if images.small else 8))
+    return utilisation(network, images.preprocessing.example(), list(few.inputs()))

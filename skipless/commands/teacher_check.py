@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skipless.data.images import Images
-from skipless.data.preprocessing import IMAGENET, for_channels, listed
+from skipless.config import Config
+from skipless.data.classes import ClassMap
+from skipless.data.images import FEWEST_IMAGES, Images, Splits
+from skipless.data.preprocessing import IMAGENET, Preprocessing, for_channels, listed
 from skipless.errors import InputError
 from skipless.nn.modes import evaluating, forward_hooks
 from skipless.nn.norms import Norm
 from skipless.nn.precision import autocast_bfloat16
+from skipless.progress import log
 from skipless.tasks import accuracy, compare
 from skipless.training.hardware import best_device, logits_of, outputs_of, to_device
 from skipless.zoo.models import Classifier
@@ -34,23 +37,34 @@ def sample_of(images: Images, most: int | None = None) -> Images:
     return images.part(torch.arange(count) * len(images) // max(1, count))
 
 
+def check_on_data(teacher: Classifier, splits: Splits, classes: ClassMap | None, config: Config) -> None:
+    on_test = splits.train.labels is None and splits.test.labels is not None
+    sample, kind = (sample_of(splits.test), "validation") if on_test else (sample_of(splits.train), "training")
+    score = check_teacher(teacher, sample) if len(sample) >= FEWEST_IMAGES else None
+    scored = "not scored" if score is None else f"{score:.1f}% on {len(sample)} {kind} images"
+    why = "as `ignore_labels` asks" if config.labels.ignore_labels else "as the images are not sorted into classes"
+    mapping = f"no labels, {why}" if classes is None else classes.how
+    log.info("Teacher %s: %s; %d classes, %s.", config.model.name, scored, teacher.outputs, mapping)
+    log.info("Input: %s.", teacher.preprocessing)
+
+
 def check_teacher(teacher: Classifier, images: Images) -> float | None:
     """The teacher's accuracy on these images if they are labelled. Raises if it is being used wrongly."""
     logits, labels = logits_of(teacher.model, images)
     if not logits.isfinite().all():
-        raise InputError("The teacher's outputs are not finite on these images. Check --weights, --mean and --std.")
+        raise InputError("The teacher's outputs are not finite on these images. Check `weights`, `mean` and `std`.")
     if labels is None:
-        if teacher.guessed:
+        if teacher.guessed and not images.normalised:
             _check_statistics(teacher, images)
         return None
     score, chance = accuracy(logits, labels), 100 / logits.shape[1]
-    if score < 100 - CLEAR_MARGIN:
+    if score < 100 - CLEAR_MARGIN and not images.normalised:
         _check_normalisation(teacher, images, logits, labels)
     if score < max(5.0, chance + min(chance, 10.0)):
         raise InputError(
             f"The teacher scores {score:.1f}% on {len(labels)} images, where chance is {chance:.1f}%. Check "
-            "--weights, --mean, --std, --input-size and the order of the class folders, or add --finetune to fit it to "
-            "these classes."
+            "`weights`, `mean`, `std`, `input_size` and the order of the class folders, or add `finetune=True` to fit "
+            "it to these classes."
         )
     return score
 
@@ -85,9 +99,8 @@ def _check_statistics(teacher: Classifier, images: Images) -> None:
     least, other = min(trials, key=lambda trial: trial[0])
     if least < usual / 2:
         raise InputError(
-            f"The teacher's BatchNorm statistics do not fit the assumed --mean {listed(own.mean)} --std "
-            f"{listed(own.std)} on these images. They fit --mean {listed(other.mean)} --std {listed(other.std)}. Add "
-            "the values that it was trained with."
+            f"The teacher's BatchNorm statistics do not fit the assumed {_keywords(own)} on these images. They fit "
+            f"{_keywords(other)}. Add the values that it was trained with."
         )
 
 
@@ -113,6 +126,10 @@ def _check_normalisation(teacher: Classifier, images: Images, logits: Tensor, la
     if -best.drop > CLEAR_MARGIN * max(1.0, best.standard_error) and accuracy(logits, labels) - best.drop > chance + 20:
         raise InputError(
             f"The teacher scores {best.teacher_accuracy:.1f}% with mean {listed(own.mean)} and std {listed(own.std)}, "
-            f"but {best.accuracy:.1f}% with another normalisation. Add --mean {listed(other.mean)} "
-            f"--std {listed(other.std)}, or the values that it was trained with."
+            f"but {best.accuracy:.1f}% with another normalisation. Add {_keywords(other)}, or the values that it was "
+            "trained with."
         )
+
+
+def _keywords(preprocessing: Preprocessing) -> str:
+    return f"`mean=[{listed(preprocessing.mean)}], std=[{listed(preprocessing.std)}]`"

@@ -56,20 +56,20 @@ class ActivationPair:
             stream.hold(least, most)
 
 
-def between(block_graph: BlockGraph, reached: str | None, path: str, skipping: bool = False) -> Function | None:
+def between(teacher: BlockGraph, reached: str | None, path: str, skipping: bool = False) -> Function | None:
     """The layers after the block `reached` and before the one at `path`; with `skipping`, not the blocks among them."""
-    start = next(computed(block_graph.graph)) if reached is None else block_graph.nodes[reached]
-    if (end := sources(block_graph.nodes[path])[0]) is start:
+    start = next(computed(teacher.graph)) if reached is None else teacher.nodes[reached]
+    if (end := sources(teacher.nodes[path])[0]) is start:
         return None
-    part = section(block_graph.graph, [start], end)
-    for node in [node for node in part.graph.nodes if skipping and node.target in block_graph.nodes]:
+    part = section(teacher.graph, [start], end)
+    for node in [node for node in part.graph.nodes if skipping and node.target in teacher.nodes]:
         node.replace_all_uses_with(node.args[0])
         part.graph.erase_node(node)
     part.recompile()
 
     def run(x: Tensor) -> Tensor:
-        with autocast_bfloat16(block_graph.device):
-            return part(x.to(block_graph.dtype, copy=True))
+        with autocast_bfloat16(teacher.device):
+            return part(x.to(teacher.dtype, copy=True))
 
     return run
 

@@ -67,37 +67,35 @@ class _Options:
     costs: np.ndarray  # MACs and parameters, as shares of what may be spent.
 
 
-def even_plan(block_graph: BlockGraph, budget: float, constraints: Constraints) -> Plan:
+def even_plan(teacher: BlockGraph, budget: float, constraints: Constraints) -> Plan:
     """With nothing measured: each block stays, with a share of the budget like its share of the teacher."""
     curves: dict[Shape, Curve] = {}
-    for path in block_graph.nodes:
-        block, widths = block_graph.block(path), list(widths_for(block_graph, (path,), False, constraints))
+    for path in teacher.nodes:
+        block, widths = teacher.block(path), list(widths_for(teacher, (path,), False, constraints))
         share = sum(conv.weight.numel() * size for conv, size in zip(block.convs, block.sizes[1:], strict=True))
-        macs = [block_cost(block_graph, plan_block(block_graph, (path,), width)).macs for width in widths]
+        macs = [block_cost(teacher, plan_block(teacher, (path,), width)).macs for width in widths]
         curves[(path,), False] = widths, [share**3 / cost**2 for cost in macs]
-    return best_plan(block_graph, budget, constraints, ErrorCurves(curves))
+    return best_plan(teacher, budget, constraints, ErrorCurves(curves))
 
 
-def feasible(block_graph: BlockGraph, budgets: list[float], constraints: Constraints) -> list[float]:
+def feasible(teacher: BlockGraph, budgets: list[float], constraints: Constraints) -> list[float]:
     """Those of these rising budgets that can be met."""
     for number, budget in enumerate(budgets):
         with suppress(InputError):
-            even_plan(block_graph, budget, constraints)
+            even_plan(teacher, budget, constraints)
             return budgets[number:]
     return []
 
 
-def best_plan(block_graph: BlockGraph, budget: float, constraints: Constraints, errors: ErrorCurves) -> Plan:
+def best_plan(teacher: BlockGraph, budget: float, constraints: Constraints, errors: ErrorCurves) -> Plan:
     """A price on MACs and parameters makes the blocks' choices independent; the least price that fits is searched."""
-    rest, teacher = graph_cost(block_graph.graph), block_graph.cost
-    room = np.array([budget * teacher.macs - rest.macs, budget * teacher.parameters - rest.parameters])
-    starting = _options(
-        block_graph, constraints, errors, peak_allowed(block_graph, budget, constraints), np.maximum(room, 1)
-    )
+    rest, whole = graph_cost(teacher.graph), teacher.cost
+    room = np.array([budget * whole.macs - rest.macs, budget * whole.parameters - rest.parameters])
+    starting = _options(teacher, constraints, errors, peak_allowed(teacher, budget, constraints), np.maximum(room, 1))
 
     def spent(picks: list[tuple[_Options, int]]) -> np.ndarray:
-        plan = _joined(block_graph, picks)
-        costs = [block_cost(block_graph, *pair) for pair in zip(plan, writes_of(plan), strict=True)]
+        plan = _joined(teacher, picks)
+        costs = [block_cost(teacher, *pair) for pair in zip(plan, writes_of(plan), strict=True)]
         return np.array([sum(cost.macs for cost in costs), sum(cost.parameters for cost in costs)])
 
     scale = sum(np.ptp(options.errors) for here in starting for options in here) + 1e-30
@@ -110,19 +108,19 @@ def best_plan(block_graph: BlockGraph, budget: float, constraints: Constraints, 
             picks, low, high = (trial, low, middle) if (spent(trial) <= room).all() else (picks, middle, high)
         fitting += [picks] if (spent(picks) <= room).all() else []
     if not fitting:
-        raise _too_low(block_graph, budget, rest, spent(picks), constraints)
+        raise _too_low(teacher, budget, rest, spent(picks), constraints)
     picks = min(fitting, key=lambda picks: sum(options.errors[index] for options, index in picks))
     growing = set(range(len(picks)))
     while growing := {place for place in growing if picks[place][1] + 1 < len(picks[place][0].groups)}:
         place = max(growing, key=lambda place: _worth(*picks[place]))
         wider = [(options, index + (at == place)) for at, (options, index) in enumerate(picks)]
         picks, growing = (wider, growing) if (spent(wider) <= room).all() else (picks, growing - {place})
-    return _joined(block_graph, picks)
+    return _joined(teacher, picks)
 
 
-def widths_for(block_graph: BlockGraph, paths: tuple[str, ...], split: bool, constraints: Constraints) -> Iterator[int]:
+def widths_for(teacher: BlockGraph, paths: tuple[str, ...], split: bool, constraints: Constraints) -> Iterator[int]:
     """The widths worth having, up to every hidden channel of the teacher and the whole input."""
-    first_block = block_graph.block(paths[0])
+    first_block = teacher.block(paths[0])
     levels, inputs, unit = (
         range(starts_depthwise(first_block), len(first_block.convs) - 1),
         first_block.convs[0].in_channels,
@@ -131,7 +129,7 @@ def widths_for(block_graph: BlockGraph, paths: tuple[str, ...], split: bool, con
     if not levels:
         yield 1
         return
-    own = sum(block_graph.block(path).convs[levels[-1]].out_channels for path in paths)
+    own = sum(teacher.block(path).convs[levels[-1]].out_channels for path in paths)
     most = min(own, inputs) if split else max(own, inputs) + inputs if gated_levels(first_block) else own + inputs
     step = math.lcm(step_for(own, constraints), unit)
     width = step if step <= most else unit
@@ -150,16 +148,16 @@ def _vector_step(channels: int) -> int:
     return 1 if channels < 8 else 4 if channels < 32 else 8 if channels < 512 else 16
 
 
-def can_split(block_graph: BlockGraph, path: str) -> bool:
-    block = block_graph.block(path)
+def can_split(teacher: BlockGraph, path: str) -> bool:
+    block = teacher.block(path)
     dense = len(block.convs) == 3 and not (starts_depthwise(block) or tied_group_size(block, 1) or gated_levels(block))
     middle = block.convs[:2][-1]
     return dense and middle.kernel_size != (1, 1) and middle.in_channels == middle.out_channels
 
 
-def can_join(block_graph: BlockGraph, first: str, before: str, path: str) -> bool:
+def can_join(teacher: BlockGraph, first: str, before: str, path: str) -> bool:
     """Whether the block at `path` can merge into a group that runs from `first` to `before`."""
-    first_block, block = block_graph.block(first), block_graph.block(path)
+    first_block, block = teacher.block(first), teacher.block(path)
 
     def outline(each: ResidualBlock) -> list[object]:
         convs = [
@@ -168,54 +166,54 @@ def can_join(block_graph: BlockGraph, first: str, before: str, path: str) -> boo
         return [convs, each.sizes[1:], list(map(repr, each.nonlinearities))]
 
     return (
-        readers(block_graph.nodes[before]) == [block_graph.nodes[path]]
-        and can_delete(block_graph, path)
+        readers(teacher.nodes[before]) == [teacher.nodes[path]]
+        and can_delete(teacher, path)
         and len(first_block.convs) > 1
         and outline(block) == outline(first_block)
         and not (starts_depthwise(first_block) or starts_depthwise(block) or first_block.between.state_dict())
     )
 
 
-def can_delete(block_graph: BlockGraph, path: str) -> bool:
-    block = block_graph.block(path)
+def can_delete(teacher: BlockGraph, path: str) -> bool:
+    block = teacher.block(path)
     return not block.shortcut.mixes and block.sizes[0] == block.sizes[-1]
 
 
-def peak_allowed(block_graph: BlockGraph, budget: float, constraints: Constraints) -> float:
+def peak_allowed(teacher: BlockGraph, budget: float, constraints: Constraints) -> float:
     """The most values that a layer may hold."""
     cap = math.inf if constraints.sram_kib is None else 1024 * constraints.sram_kib
-    name, most = max(live_values(block_graph.graph), key=lambda layer: layer[1] * (layer[0] not in block_graph.nodes))
-    if most > cap and name not in block_graph.nodes:
+    name, most = max(live_values(teacher.graph), key=lambda layer: layer[1] * (layer[0] not in teacher.nodes))
+    if most > cap and name not in teacher.nodes:
         raise _over_sram(name, most, constraints)
-    return min(cap, constraints.peak_activations, block_graph.cost.peak_activations if budget <= 1 else math.inf)
+    return min(cap, constraints.peak_activations, teacher.cost.peak_activations if budget <= 1 else math.inf)
 
 
 def _options(
-    block_graph: BlockGraph, constraints: Constraints, errors: ErrorCurves, peak: float, room: np.ndarray
+    teacher: BlockGraph, constraints: Constraints, errors: ErrorCurves, peak: float, room: np.ndarray
 ) -> list[list[_Options]]:
     """What can start at each block."""
-    starting: dict[str, list[_Options]] = {path: [] for path in block_graph.nodes}
-    narrowable = _narrowable(block_graph)
+    starting: dict[str, list[_Options]] = {path: [] for path in teacher.nodes}
+    narrowable = _narrowable(teacher)
     for (paths, split), curve in errors.curves.items():
         if split and not constraints.splits:
             continue
         groups, costs, widths = list[BlockPlan](), list[tuple[int, int]](), list[int]()
-        for width in widths_for(block_graph, paths, split, constraints):
-            block_plan = plan_block(block_graph, paths, width, split)
-            if (live := block_cost(block_graph, block_plan).peak_activations) > peak and (
+        for width in widths_for(teacher, paths, split, constraints):
+            block_plan = plan_block(teacher, paths, width, split)
+            if (live := block_cost(teacher, block_plan).peak_activations) > peak and (
                 groups or split or len(paths) > 1
             ):
                 break
             if constraints.sram_kib is not None and live > 1024 * constraints.sram_kib:
                 raise _over_sram(paths[0], live, constraints)
-            first_block, wanted = block_graph.block(paths[0]), math.ceil(STREAM * max(block_plan.widths, default=1))
+            first_block, wanted = teacher.block(paths[0]), math.ceil(STREAM * max(block_plan.widths, default=1))
             step = math.lcm(step_for(wanted, constraints), _vector_step(wanted))
             stream = step * math.ceil(wanted / step)
             if paths[0] in narrowable.values() and stream < first_block.convs[0].in_channels:
                 block_plan = replace(block_plan, reads=stream)
             # The next group decides how much this one writes; a neighbour of the same width is assumed.
             narrow = paths[-1] in narrowable and stream < first_block.convs[-1].out_channels
-            cost = block_cost(block_graph, block_plan, stream if narrow else None)
+            cost = block_cost(teacher, block_plan, stream if narrow else None)
             groups, costs, widths = [*groups, block_plan], [*costs, (cost.macs, cost.parameters)], [*widths, width]
         if groups:
             expected = np.interp(widths, *curve) + errors.extrapolation_penalties(paths, np.array(costs)[:, 0])
@@ -227,14 +225,14 @@ def _options(
     return list(starting.values())
 
 
-def _narrowable(block_graph: BlockGraph) -> dict[str, str]:
+def _narrowable(teacher: BlockGraph) -> dict[str, str]:
     """Each block that may give out fewer channels, with the one block that reads it. Stages end as the teacher's do."""
     pairs = {}
-    for stage in block_graph.stages():
+    for stage in teacher.stages():
         for path, after in pairwise(stage):
-            blocks = block_graph.block(path), block_graph.block(after)
+            blocks = teacher.block(path), teacher.block(after)
             dense = all(len(block.convs) > 1 for block in blocks) and not starts_depthwise(blocks[1])
-            if dense and readers(block_graph.nodes[path]) == [block_graph.nodes[after]]:
+            if dense and readers(teacher.nodes[path]) == [teacher.nodes[after]]:
                 pairs[path] = after
     return pairs
 
@@ -251,11 +249,11 @@ def _cheapest(starting: list[list[_Options]], prices: np.ndarray) -> list[tuple[
     return best[-1][1]
 
 
-def _joined(block_graph: BlockGraph, picks: list[tuple[_Options, int]]) -> Plan:
+def _joined(teacher: BlockGraph, picks: list[tuple[_Options, int]]) -> Plan:
     plan: Plan = []
     for options, index in picks:
         if (block_plan := options.groups[index]) is not None:
-            direct = plan and sources(block_graph.nodes[block_plan.paths[0]]) == [block_graph.nodes[plan[-1].paths[-1]]]
+            direct = plan and sources(teacher.nodes[block_plan.paths[0]]) == [teacher.nodes[plan[-1].paths[-1]]]
             plan.append(block_plan if direct or not block_plan.reads else replace(block_plan, reads=None))
     return plan
 
@@ -266,22 +264,19 @@ def _worth(options: _Options, index: int) -> float:
     return (options.errors[index] - options.errors[index + 1]) / (extra + 1e-12)
 
 
-def _too_low(
-    block_graph: BlockGraph, budget: float, rest: Cost, least: np.ndarray, constraints: Constraints
-) -> InputError:
-    ratio = max(
-        (rest.macs + least[0]) / block_graph.cost.macs, (rest.parameters + least[1]) / block_graph.cost.parameters
-    )
+def _too_low(teacher: BlockGraph, budget: float, rest: Cost, least: np.ndarray, constraints: Constraints) -> InputError:
+    ratio = max((rest.macs + least[0]) / teacher.cost.macs, (rest.parameters + least[1]) / teacher.cost.parameters)
     smallest = "one channel" if constraints.channel_step == 1 else f"the target's {constraints.channel_step} channels"
-    gated = block_graph.gates
+    gated = teacher.gates
     return InputError(
         f"A budget of {budget:g} cannot hold {smallest} a layer{' and all that the gates read' if gated else ''}. "
-        f"Give at least {math.ceil(1000 * ratio) / 1000:g}{', or --drop-gates' if gated else ''}."
+        f"Give at least {math.ceil(1000 * ratio) / 1000:g}{', or `drop_gates=True`' if gated else ''}."
     )
 
 
 def _over_sram(name: str, values: int, constraints: Constraints) -> InputError:
     return InputError(
-        f"{name} needs {values / 1024:,.1f} KiB however narrow the blocks are, and --max-sram is {constraints.sram_kib:g}. "
-        "Raise it, give a smaller --input-size, or name a --target with a compiler, which can work in stripes."
+        f"{name} needs {values / 1024:,.1f} KiB however narrow the blocks are, and `max_sram` is "
+        f"{constraints.sram_kib:g}. Raise it, give a smaller `input_size`, or name a `target` with a compiler, which "
+        "can work in stripes."
     )

@@ -16,21 +16,21 @@ MOST_VALUES = 136_000_000  # In all the inputs.
 STORED = torch.bfloat16
 
 
-def most_images(block_graph: BlockGraph) -> int:
+def most_images(teacher: BlockGraph) -> int:
     """How many one warm start can use."""
-    return max(32, min(MOST_IMAGES, MOST_VALUES // block_graph.example()[0].numel()))
+    return max(32, min(MOST_IMAGES, MOST_VALUES // teacher.example()[0].numel()))
 
 
-def calibration_batches(block_graph: BlockGraph, inputs: Iterable[Tensor], sets: float = 1) -> list[Tensor]:
+def calibration_batches(teacher: BlockGraph, inputs: Iterable[Tensor], sets: float = 1) -> list[Tensor]:
     """As many of these inputs as `sets` warm starts can use, in small batches on the teacher's device."""
-    _, *maps = [math.prod(node.meta["shape"][1:]) for node in computed(block_graph.graph) if node.meta["shape"]]
-    size, wanted = max(4, min(64, 6_500_000 // max(maps))), math.ceil(sets * most_images(block_graph))
+    _, *maps = [math.prod(node.meta["shape"][1:]) for node in computed(teacher.graph) if node.meta["shape"]]
+    size, wanted = max(4, min(64, 6_500_000 // max(maps))), math.ceil(sets * most_images(teacher))
     size += -size % ranks.count()  # Each rank takes an equal share of every batch.
     pool, filled = torch.empty(0), 0
     for batch in inputs:
         if not filled:
             shape, layout = (wanted, *batch.shape[1:]), torch.channels_last
-            pool = torch.empty(shape, dtype=STORED, device=block_graph.device, memory_format=layout)
+            pool = torch.empty(shape, dtype=STORED, device=teacher.device, memory_format=layout)
         if batch.shape[1:] == pool.shape[1:]:  # Of a stream of many sizes, the first serves.
             filled += len(pool[filled : filled + len(batch)].copy_(batch[: wanted - filled].detach()))
         if filled == wanted:

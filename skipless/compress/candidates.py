@@ -46,7 +46,7 @@ class Candidates:
 
     def __init__(
         self,
-        block_graph: BlockGraph,
+        teacher: BlockGraph,
         paths: tuple[str, ...],
         features: int,
         activations: ActivationPair,
@@ -54,13 +54,13 @@ class Candidates:
         fit_settings: FitSettings,
     ) -> None:
         self.blocks, self.activations, self.fit_settings = (
-            [block_graph.block(path) for path in paths],
+            [teacher.block(path) for path in paths],
             activations,
             fit_settings,
         )
-        self.first_block, self.past = self.blocks[0], block_graph.replaced
+        self.first_block, self.past = self.blocks[0], teacher.replaced
         self.depth, self.unit = len(self.first_block.convs), unit_of(self.first_block)
-        self.reference = [inference_copy(block_graph.reference.block(path), activations.device) for path in paths]
+        self.reference = [inference_copy(teacher.reference.block(path), activations.device) for path in paths]
         self.metric, self.hidden_metrics = fisher[paths[-1]][-1], [fisher[path] for path in paths]
         self.own = [sum(block.convs[level].out_channels for block in self.blocks) for level in range(self.depth - 1)]
         sizes, rows = self.first_block.sizes, fit_settings.rows(features)

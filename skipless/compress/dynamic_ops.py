@@ -23,17 +23,15 @@ Affine = tuple[Tensor, Tensor]
 
 @torch.no_grad()
 def freeze_dynamic_ops(
-    block_graph: BlockGraph, batches: Sequence[Tensor], kinds: tuple[type[DynamicOp], ...]
+    teacher: BlockGraph, batches: Sequence[Tensor], kinds: tuple[type[DynamicOp], ...]
 ) -> BlockGraph:
-    """The network with each dynamic op of these kinds as its mean effect on the batches; with none, as a placeholder."""
-    dynamic_ops = [part for part in block_graph.model.modules() if isinstance(part, kinds)]
+    """The network with each op of these kinds as its mean effect on the batches; with none, as a placeholder."""
+    dynamic_ops = [part for part in teacher.model.modules() if isinstance(part, kinds)]
     if not dynamic_ops:
-        return block_graph
-    example = torch.zeros(
-        next(computed(block_graph.graph)).meta["shape"], dtype=block_graph.dtype, device=block_graph.device
-    )
-    inputs = [batch.to(block_graph.dtype, copy=True) for batch in batches[:BATCHES]] or [example.clone()]
-    statistics = channel_statistics(block_graph.model, [part.inner for part in dynamic_ops], inputs)
+        return teacher
+    example = torch.zeros(next(computed(teacher.graph)).meta["shape"], dtype=teacher.dtype, device=teacher.device)
+    inputs = [batch.to(teacher.dtype, copy=True) for batch in batches[:BATCHES]] or [example.clone()]
+    statistics = channel_statistics(teacher.model, [part.inner for part in dynamic_ops], inputs)
     affines: dict[nn.Module, Affine] = {}
     for part in dynamic_ops:
         noted = statistics[part.inner]
@@ -46,9 +44,9 @@ def freeze_dynamic_ops(
             shift = noted.output_mean - scale * noted.input_mean
         affines[part] = (scale if batches else torch.full_like(scale, 0.5)).to(example), shift.to(example)
     swaps = {id(part): _scaling(*affine) for part, affine in affines.items()}
-    swaps |= {id(block): _folded(block, affines) for block in map(block_graph.block, block_graph.nodes)}
-    model = copy.deepcopy(block_graph.model, swaps).eval().requires_grad_(False)
-    return replace(block_graph_of(model, example, block_graph.cost), original=block_graph.reference, replaced=kinds)
+    swaps |= {id(block): _folded(block, affines) for block in map(teacher.block, teacher.nodes)}
+    model = copy.deepcopy(teacher.model, swaps).eval().requires_grad_(False)
+    return replace(block_graph_of(model, example, teacher.cost), original=teacher.reference, replaced=kinds)
 
 
 def _signs(normaliser: Normaliser, like: Tensor) -> Tensor:

@@ -24,47 +24,47 @@ LAST_BLOCK_WEIGHT = 3.0  # The last block's error counts more, as no later one m
 EXTRAPOLATION_PENALTY = 1.0
 
 
-def error_curves(block_graph: BlockGraph, even: Plan, batches: list[Tensor], fisher: FisherFactors) -> ErrorCurves:
+def error_curves(teacher: BlockGraph, even: Plan, batches: list[Tensor], fisher: FisherFactors) -> ErrorCurves:
     activations, reached = ActivationPair(batches[:BATCHES]), None
     activations.student = activations.teacher
     *hidden, final = fisher[even[-1].paths[-1]]
     fisher = fisher | {even[-1].paths[-1]: [*hidden, LAST_BLOCK_WEIGHT**0.5 * final]}
     curves: dict[Shape, Curve] = {}
     deleted, macs, usual = {}, {}, []
-    stage_ends = [stage[-1] for stage in block_graph.stages()]
+    stage_ends = [stage[-1] for stage in teacher.stages()]
     for block_plan in even:
-        (path,), first_block = block_plan.paths, block_graph.block(block_plan.paths[0])
-        activations.teacher.advance(between(block_graph.reference, reached, path))
-        macs[path], reached = block_cost(block_graph, block_plan).macs, path
+        (path,), first_block = block_plan.paths, teacher.block(block_plan.paths[0])
+        activations.teacher.advance(between(teacher.reference, reached, path))
+        macs[path], reached = block_cost(teacher, block_plan).macs, path
         if len(first_block.convs) - starts_depthwise(first_block) < 2:
             curves[block_plan.paths, False] = [1], [0.0]
-        for paths in _runs(block_graph, path) if (block_plan.paths, False) not in curves else ():
+        for paths in _runs(teacher, path) if (block_plan.paths, False) not in curves else ():
             candidates = Candidates(
-                block_graph, paths, first_block.convs[0].weight[0].numel(), activations, fisher, FIT_SETTINGS
+                teacher, paths, first_block.convs[0].weight[0].numel(), activations, fisher, FIT_SETTINGS
             )
             for batch in activations.teacher.maps[: candidates.batches]:
                 candidates.observe(batch.to(fast_dtype(activations.device)))
             candidates.propose(
                 min(first_block.convs[0].in_channels, 2 * len(paths) * block_plan.widths[-1]), refit=len(paths) > 1
             )
-            curves |= {(paths, split): curve for split, curve in _curves(candidates, can_split(block_graph, path))}
-            if len(paths) == 1 and can_delete(block_graph, path) and path not in stage_ends:
+            curves |= {(paths, split): curve for split, curve in _curves(candidates, can_split(teacher, path))}
+            if len(paths) == 1 and can_delete(teacher, path) and path not in stage_ends:
                 rows = candidates.pixels[-1].of(activations.teacher.maps, enough=FIT_SETTINGS.rows(1))
                 deleted[path] = mean_error(rows - candidates.targets[-1][: len(rows)], candidates.metric)
         width = 2 * block_plan.carries if block_plan.carries else max(block_plan.widths[-1:], default=1)
         usual.append(np.interp(width, *curves[block_plan.paths, False]))
-        activations.teacher.advance(inference_copy(block_graph.reference.block(path), activations.device))
+        activations.teacher.advance(inference_copy(teacher.reference.block(path), activations.device))
     return ErrorCurves(curves, deleted, macs, EXTRAPOLATION_PENALTY * float(np.mean(usual)))
 
 
-def _runs(block_graph: BlockGraph, first: str) -> Iterator[tuple[str, ...]]:
+def _runs(teacher: BlockGraph, first: str) -> Iterator[tuple[str, ...]]:
     """The block alone, then with each further neighbour that can merge into it."""
-    paths, convs = list(block_graph.nodes), block_graph.block(first).convs
+    paths, convs = list(teacher.nodes), teacher.block(first).convs
     most = MOST_CHANNELS * (4 if convs[1].groups > 1 else 1)
     run: tuple[str, ...] = (first,)
     yield run
     for path in paths[paths.index(first) + 1 :][: MOST_MERGED - 1]:
-        if (len(run) + 1) * convs[0].out_channels > most or not can_join(block_graph, first, run[-1], path):
+        if (len(run) + 1) * convs[0].out_channels > most or not can_join(teacher, first, run[-1], path):
             return
         yield (run := (*run, path))
 

@@ -18,12 +18,12 @@ ROWS = 16_384
 FisherFactors = dict[str, list[Tensor]]
 
 
-def fisher_factors(block_graph: BlockGraph, batches: Sequence[Tensor]) -> FisherFactors:
+def fisher_factors(teacher: BlockGraph, batches: Sequence[Tensor]) -> FisherFactors:
     """For each block's hidden convolutions and then its sum, the M for which an error e in a pixel costs ‖e·M‖².
 
     M·Mᵀ is the second moment of the gradient of a random projection of the output, shrunk towards its diagonal.
     """
-    layers = {path: [*block_graph.block(path).convs[:-1], block_graph.block(path).sum] for path in block_graph.nodes}
+    layers = {path: [*teacher.block(path).convs[:-1], teacher.block(path).sum] for path in teacher.nodes}
     moments: dict[nn.Module, Tensor] = {}
     values: dict[nn.Module, Tensor] = {}
     watched = [layer for each in layers.values() for layer in each]
@@ -33,8 +33,8 @@ def fisher_factors(block_graph: BlockGraph, batches: Sequence[Tensor]) -> Fisher
     for number in numbers:
         batch, generator = batches[number % len(batches)], torch.Generator().manual_seed(number)
         noting = forward_hooks(watched, lambda layer, _, output: values.update({layer: output}))
-        with torch.enable_grad(), noting, autocast_bfloat16(block_graph.device):
-            outputs = tensors_in(block_graph.graph(batch.to(block_graph.dtype, copy=True).requires_grad_().clone()))
+        with torch.enable_grad(), noting, autocast_bfloat16(teacher.device):
+            outputs = tensors_in(teacher.graph(batch.to(teacher.dtype, copy=True).requires_grad_().clone()))
         outputs = [output for output in outputs if output.requires_grad]
         directions = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
         gradients = torch.autograd.grad(outputs, list(values.values()), directions)

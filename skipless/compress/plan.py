@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import nn
 
 from skipless.graph.cost import Cost
@@ -14,6 +15,7 @@ from skipless.nn.convs import conv_with, is_depthwise
 from skipless.nn.nonlinearities import Gate, contains, reindex
 from skipless.rewrite.block_graph import BlockGraph
 from skipless.rewrite.exact import exact_block
+from skipless.serialization import migrations
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,9 @@ def as_stored(plan: Plan) -> list[dict[str, Any]]:
     return [asdict(block_plan) for block_plan in plan]
 
 
-def from_stored(stored: list[dict[str, Any]], block_graph: BlockGraph) -> Plan:
-    plan = []
-    for block_plan in stored:
-        if "width" in block_plan:  # Formats 1 and 2: one width, and no groups.
-            depth = len(block_graph.block(block_plan["paths"][0]).convs)
-            block_plan = {
-                "paths": block_plan["paths"],
-                "widths": [block_plan["width"]] * (depth - 1),
-                "groups": [1] * depth,
-            }
-        plan.append(
-            BlockPlan(**{key: tuple(value) if isinstance(value, list) else value for key, value in block_plan.items()})
-        )  # type: ignore[arg-type]
-    return plan
+def from_stored(stored: list[dict[str, Any]], teacher: BlockGraph) -> Plan:
+    current = [migrations.block_plan(each, len(teacher.block(each["paths"][0]).convs)) for each in stored]
+    return TypeAdapter(Plan).validate_python(current)
 
 
 def written(plan: Plan) -> dict[str, tuple[int, ...]]:
@@ -86,9 +77,9 @@ def gated_levels(first_block: ResidualBlock) -> set[int]:
     return levels
 
 
-def plan_block(block_graph: BlockGraph, paths: tuple[str, ...], width: int, split: bool = False) -> BlockPlan:
+def plan_block(teacher: BlockGraph, paths: tuple[str, ...], width: int, split: bool = False) -> BlockPlan:
     """With `split`, a bottleneck's middle convolution has one group of own channels and one of carries."""
-    first_block = block_graph.block(paths[0])
+    first_block = teacher.block(paths[0])
     if len(first_block.convs) == 1:
         return BlockPlan(paths, (), (exact_block(first_block).convs[0].groups,))
     first, whole, unit = first_block.convs[0], gated_levels(first_block), unit_of(first_block)
@@ -106,8 +97,8 @@ def plan_block(block_graph: BlockGraph, paths: tuple[str, ...], width: int, spli
     return BlockPlan(paths, tuple(widths[:-1]), tuple(groups), carries)
 
 
-def block_cost(block_graph: BlockGraph, block_plan: BlockPlan, writes: int | None = None) -> Cost:
-    first_block = block_graph.block(block_plan.paths[0])
+def block_cost(teacher: BlockGraph, block_plan: BlockPlan, writes: int | None = None) -> Cost:
+    first_block = teacher.block(block_plan.paths[0])
     channels = _channels(first_block, block_plan, writes)
     weights = [
         math.prod(conv.kernel_size) * channels[level] * channels[level + 1] // block_plan.groups[level]
@@ -127,11 +118,11 @@ def writes_of(plan: Plan) -> list[int | None]:
     return [*(block_plan.reads for block_plan in plan[1:]), None][: len(plan)]
 
 
-def blank_student(block_graph: BlockGraph, plan: Plan) -> nn.Module:
+def blank_student(teacher: BlockGraph, plan: Plan) -> nn.Module:
     """The planned architecture, with zeros for stored weights to replace."""
     blocks = {}
     for block_plan, writes in zip(plan, writes_of(plan), strict=True):
-        first_block = block_graph.block(block_plan.paths[0])
+        first_block = teacher.block(block_plan.paths[0])
         if not block_plan.widths:  # One convolution takes in its shortcut at no cost.
             blocks[block_plan.paths[-1]] = exact_block(first_block)
             continue
@@ -142,18 +133,18 @@ def blank_student(block_graph: BlockGraph, plan: Plan) -> nn.Module:
                 first_block.convs, block_plan.groups, pairwise(channels), strict=True
             )
         ]
-        nonlinearities = [*first_block.nonlinearities[:-1], block_graph.block(block_plan.paths[-1]).nonlinearities[-1]]
+        nonlinearities = [*first_block.nonlinearities[:-1], teacher.block(block_plan.paths[-1]).nonlinearities[-1]]
         sized = [
             reindex(nonlinearity, torch.arange(count))
             for nonlinearity, count in zip(nonlinearities, channels[1:], strict=True)
         ]
         blocks[block_plan.paths[-1]] = PlainBlock.of(convs, sized)
-    return block_graph.with_blocks(blocks)
+    return teacher.with_blocks(blocks)
 
 
-def random_student(block_graph: BlockGraph, plan: Plan) -> nn.Module:
+def random_student(teacher: BlockGraph, plan: Plan) -> nn.Module:
     """The planned architecture with random weights: good for cost and latency only."""
-    network = blank_student(block_graph, plan).cpu()
+    network = blank_student(teacher, plan).cpu()
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         for module in network.modules():

@@ -41,24 +41,24 @@ class ExactCost:
 
 
 def try_exact(
-    block_graph: BlockGraph, example: Tensor, constraints: Constraints, drop_gates: bool
+    teacher: BlockGraph, example: Tensor, constraints: Constraints, drop_gates: bool
 ) -> tuple[ExactCost, nn.Module | None]:
     """With the exact conversion, if that is it."""
     try:
-        exact = exact_network(block_graph)
+        exact = exact_network(teacher)
     except NotExact as error:
         return ExactCost(WIDEST_INEXACT, str(error)), None
     cost = graph_cost(trace(exact, example))
-    ratio = max(cost.macs / block_graph.cost.macs, cost.parameters / block_graph.cost.parameters)
-    if drop_gates and block_graph.gates:
-        return ExactCost(ratio, f"No constant is exactly what a gate computes ({name_list(block_graph.gates)})."), None
+    ratio = max(cost.macs / teacher.cost.macs, cost.parameters / teacher.cost.parameters)
+    if drop_gates and teacher.gates:
+        return ExactCost(ratio, f"No constant is exactly what a gate computes ({name_list(teacher.gates)})."), None
     if not constraints.ceilings and any(isinstance(part, ChannelClip) for part in exact.modules()):
         return ExactCost(
             ratio, "The exact conversion of ReLU6 clips each channel apart, which the target cannot."
         ), None
     if constraints.sram_kib is not None and (kib := cost.peak_activations / 1024) > constraints.sram_kib:
         return ExactCost(
-            ratio, f"The exact conversion needs {kib:,.1f} KiB, more than --max-sram {constraints.sram_kib:g}."
+            ratio, f"The exact conversion needs {kib:,.1f} KiB, more than `max_sram={constraints.sram_kib:g}`."
         ), None
     return ExactCost(ratio), exact
 

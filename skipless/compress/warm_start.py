@@ -36,7 +36,7 @@ def dynamic_ops_to_freeze(drop_gates: bool) -> tuple[type[DynamicOp], ...]:
 
 @torch.no_grad()
 def warm_start(
-    block_graph: BlockGraph,
+    teacher: BlockGraph,
     budget: float,
     constraints: Constraints,
     batches: list[Tensor],
@@ -44,23 +44,23 @@ def warm_start(
 ) -> tuple[Plan, nn.Module]:
     """Measure the blocks' errors, plan by them, and fit the plan. `report` gets the share done."""
     check_enough(batches)
-    if not block_graph.nodes:
-        return [], block_graph.with_blocks({})
-    even = even_plan(block_graph, budget, constraints)
-    fisher = fisher_factors(block_graph.reference, batches[:: max(1, len(batches) // SENSITIVITY_BATCHES)])
-    plan = ranks.first(best_plan(block_graph, budget, constraints, error_curves(block_graph, even, batches, fisher)))
+    if not teacher.nodes:
+        return [], teacher.with_blocks({})
+    even = even_plan(teacher, budget, constraints)
+    fisher = fisher_factors(teacher.reference, batches[:: max(1, len(batches) // SENSITIVITY_BATCHES)])
+    plan = ranks.first(best_plan(teacher, budget, constraints, error_curves(teacher, even, batches, fisher)))
     return fitted(
-        block_graph,
+        teacher,
         plan,
         batches,
         fisher,
-        SMALL_MODEL_FIT if block_graph.cost.macs <= SMALL_MODEL_MACS else DEFAULT_FIT,
+        SMALL_MODEL_FIT if teacher.cost.macs <= SMALL_MODEL_MACS else DEFAULT_FIT,
         report,
     )
 
 
 def fitted(
-    block_graph: BlockGraph,
+    teacher: BlockGraph,
     plan: Plan,
     batches: list[Tensor],
     fisher: FisherFactors,
@@ -71,9 +71,9 @@ def fitted(
     activations, reached, done = ActivationPair(batches), None, list[BlockPlan]()
     blocks: dict[str, PlainBlock] = {}
     for block_plan in plan:
-        activations.teacher.advance(between(block_graph.reference, reached, block_plan.paths[0]))
-        activations.student.advance(between(block_graph, reached, block_plan.paths[0], skipping=True))
-        block, inputs = _fitted_block(block_graph, block_plan, activations, fisher, fit_settings)
+        activations.teacher.advance(between(teacher.reference, reached, block_plan.paths[0]))
+        activations.student.advance(between(teacher, reached, block_plan.paths[0], skipping=True))
+        block, inputs = _fitted_block(teacher, block_plan, activations, fisher, fit_settings)
         activations.student.advance(inference_copy(block, activations.device))
         if inputs is not None and reached is not None:
             blocks[reached], block_plan = (
@@ -81,25 +81,25 @@ def fitted(
                 replace(block_plan, inputs=tuple(inputs.tolist())),
             )
         reached = block_plan.paths[-1]
-        blocks[reached], done = block.to(block_graph.dtype), [*done, block_plan]
+        blocks[reached], done = block.to(teacher.dtype), [*done, block_plan]
         report(len(done) / len(plan))
-    return done, block_graph.with_blocks(blocks)
+    return done, teacher.with_blocks(blocks)
 
 
 def _fitted_block(
-    block_graph: BlockGraph,
+    teacher: BlockGraph,
     block_plan: BlockPlan,
     activations: ActivationPair,
     fisher: FisherFactors,
     fit_settings: FitSettings,
 ) -> tuple[PlainBlock, Tensor | None]:
-    first_block = block_graph.block(block_plan.paths[0])
+    first_block = teacher.block(block_plan.paths[0])
     channels = [first_block.convs[0].in_channels, *block_plan.widths]
     features = max(
         math.prod(conv.kernel_size) * count // groups
         for conv, count, groups in zip(first_block.convs, channels, block_plan.groups, strict=True)
     )
-    candidates = Candidates(block_graph, block_plan.paths, features, activations, fisher, fit_settings)
+    candidates = Candidates(teacher, block_plan.paths, features, activations, fisher, fit_settings)
     activations.teacher.advance(nn.Sequential(*candidates.reference), candidates.observe)
     if candidates.depth == 1:
         return exact_block(first_block), None

@@ -8,6 +8,7 @@ import numpy as np
 
 from skipless.data.listing import UNREADABLE, Listing
 from skipless.data.preprocessing import Preprocessing
+from skipless.data.tensors import Tensors
 
 ON_DISK, BROKEN = -1, -2
 
@@ -28,6 +29,8 @@ class Decoder:
 
     def pixels(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The bytes of those that can be read, channels last, and their positions."""
+        if isinstance(self.listing, Tensors):
+            return np.ascontiguousarray(self.listing.inputs[positions]).transpose(0, 2, 3, 1), positions
         pixels = np.empty((len(positions), *self.shape), np.uint8)
 
         def decode(at: int) -> None:

@@ -17,6 +17,7 @@ from skipless.data.decoding import BROKEN, Decoder
 from skipless.data.listing import Listing
 from skipless.data.preprocessing import Preprocessing
 from skipless.data.sources import DataSource
+from skipless.data.tensors import Tensors
 from skipless.errors import InputError, name_list
 
 CACHE_BYTES, VALIDATION_CACHE_BYTES = 512 * 1024**2, 32 * 1024**2
@@ -47,6 +48,17 @@ class Images:
     @property
     def small(self) -> bool:
         return self.preprocessing.small
+
+    @property
+    def normalised(self) -> bool:
+        """Whether they came as the model takes them."""
+        return isinstance(self.decoder.listing, Tensors)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        return pixels if self.normalised else self.preprocessing.normalise(pixels)
+
+    def inputs(self) -> Iterator[Tensor]:
+        return (self.normalise(pixels) for pixels, _ in self.batches())
 
     def part(self, positions: Tensor | slice) -> Images:
         part = copy.copy(self)
@@ -105,7 +117,7 @@ class Splits:
     train: Images  # In random order.
     val: Images  # Training images on which candidates are compared.
     test: Images  # Nothing is fitted or chosen on these.
-    test_is_training: bool  # There was no validation folder, so a teacher has probably seen `quote`.
+    test_is_training: bool  # There was no validation folder, so a teacher has probably seen `test`.
 
     @property
     def unreadable(self) -> list[str]:
@@ -119,17 +131,18 @@ def split(
     val_share: float,
     most: int,
     max_train: int | None = None,
+    tested: bool = True,
 ) -> Splits:
     """The division depends on the files alone, so that runs with different seeds are quoted on the same images."""
-    unseen = 0 if source.validation else max(1, min(10_000, len(source.train) // 5))
+    unseen = 0 if source.validation or not tested else max(1, min(10_000, len(source.train) // 5))
     held = unseen + min(most, int((len(source.train) - unseen) * val_share))
     order = torch.randperm(len(source.train), generator=torch.Generator().manual_seed(0))
-    train = Images(source.train, preprocessing, classes)
-    train = train.part(order[held:][:max_train])
-    val, test = (train.part(part.sort().values) for part in (order[unseen:held], order[:unseen]))
+    every = Images(source.train, preprocessing, classes)
+    train = every.part(order[held:][:max_train])
+    val, test = (every.part(part.sort().values) for part in (order[unseen:held], order[:unseen]))
     if source.validation:
         test = Images(source.validation, preprocessing, classes, VALIDATION_CACHE_BYTES)
     for images in filter(None, (train, val, test)):
         images.check_usable(source.name)
-    checked = min(CHECKED_IMAGES, len(train.decoder.cache))
+    checked = min(CHECKED_IMAGES, len(every.decoder.cache))
     return Splits(train.readable(checked), val, test, not source.validation)

@@ -44,8 +44,8 @@ def split_folders(root: Path) -> tuple[Path, Path | None]:
             > 1
         ):
             raise InputError(
-                f"{name_list(each.name for each in rivals)} in {root} could each hold the training images. Rename the one "
-                "that does to train, and the others to something else."
+                f"{name_list(each.name for each in rivals)} in {root} could each hold the training images. Rename the "
+                "one that does to train, and the others to something else."
             )
         return trains[0], next(iter(validations), None)
     if validations and filled and (not others or (few and len(picture_folders(validations[0])) > 1)):
@@ -72,7 +72,7 @@ def _check_not_splits(root: Path, folders: list[Path]) -> None:
     shared = first.intersection(*filter(None, others)) - {*TRAINING_WORDS, *VALIDATION_WORDS}
     if len(shared) > 1 and any(others):
         raise InputError(
-            f"{name_list(each.name for each in folders)} in {root} hold the same folders ({name_list(sorted(shared))}), so they "
-            "look like splits and not like classes. Rename them to train and val or, if they are the classes, move "
-            "their images up into them."
+            f"{name_list(each.name for each in folders)} in {root} hold the same folders "
+            f"({name_list(sorted(shared))}), so they look like splits and not like classes. Rename them to train and "
+            "val or, if they are the classes, move their images up into them."
         )

@@ -24,9 +24,14 @@ class Listing(ABC):
         self.labels, self.classes = labels, list(classes)
         self.imageless: list[str] = []  # Folders beside the classes' that hold no pictures, and may be classes too.
         self.left_out: str | None = None  # In words, pictures that were found and are not listed.
+        self.numbered = False  # Each class is named by the position of its output.
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def class_names(self) -> list[str]:
+        """One for each output of a new last layer."""
+        return [str(number) for number in range(int(self.classes[-1]) + 1)] if self.numbered else self.classes
 
     def label(self, position: int) -> str | None:
         return self.classes[self.labels[position]] if self.classes else None

@@ -1,6 +1,7 @@
 """From a picture to a network's input."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
@@ -24,12 +25,13 @@ class Preprocessing:
     """Resize to `size / crop_fraction`, crop the centre, divide by 255, subtract the mean, divide by std."""
 
     size: tuple[_Side, _Side]  # Height and width.
-    mean: Annotated[tuple[FiniteFloat, ...], Field(min_length=1, max_length=3)]  # One value for grey, three for RGB.
+    mean: Annotated[tuple[FiniteFloat, ...], Field(min_length=1)]  # One value for grey, three for RGB.
     std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...]
     crop_fraction: Annotated[float, Field(ge=0.1, le=10)] = 1.0
     interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = "bilinear"
     # Cover that size in proportion, fill it out of proportion, or fit inside it on a ground of the mean colour.
     resize: Literal["crop", "stretch", "letterbox"] = "crop"
+    known: bool = True  # If not, the inputs came as tensors, and only their shape is meant.
 
     def __post_init__(self) -> None:
         if len(self.mean) != len(self.std):
@@ -37,11 +39,19 @@ class Preprocessing:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Preprocessing:
+        if fields.get("mean", ()) is None:
+            return cls.unknown((fields["channels"], *fields["size"]))
         return TypeAdapter(cls).validate_python(fields)
+
+    @classmethod
+    def unknown(cls, shape: Sequence[int]) -> Preprocessing:
+        return cls((shape[1], shape[2]), (0.5,) * shape[0], (0.25,) * shape[0], known=False)
 
     def as_dict(self) -> dict[str, Any]:
         """As it is stored, where no `resize` means `crop`."""
-        return {name: value for name, value in asdict(self).items() if (name, value) != ("resize", "crop")}
+        if not self.known:
+            return {"size": self.size, "channels": len(self.mean), "mean": None, "std": None}
+        return {name: value for name, value in asdict(self).items() if name != "known" and value != "crop"}
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -82,6 +92,8 @@ class Preprocessing:
         return (pixels - _in_bytes(self.mean, pixels.device)).div_(_in_bytes(self.std, pixels.device))
 
     def __str__(self) -> str:
+        if not self.known:
+            return f"{'×'.join(map(str, self.shape))}, as given"
         how = "" if self.resize == "crop" else f"{self.resize}, "
         return (
             f"{'×'.join(map(str, self.shape))}, {self.interpolation}, {how}centre crop {self.crop_fraction:g}, "

@@ -91,8 +91,8 @@ def _picture_column(path: Path, schema: Any) -> str:
     images = images or [field.name for field in schema if field.type in (pa.binary(), pa.large_binary())]
     if len(images) != 1 and "image" not in images:
         raise InputError(
-            f"{path} has {len(images)} columns of images among {name_list(schema.names, 10)}. Store each picture's encoded "
-            "bytes in a column named image."
+            f"{path} has {len(images)} columns of images among {name_list(schema.names, 10)}. Store each picture's "
+            "encoded bytes in a column named image."
         )
     return "image" if "image" in images else images[0]
 

@@ -1,8 +1,11 @@
-"""What `--data` names: folders of pictures, Parquet files or a built-in set."""
+"""What `data` can be: folders of pictures, Parquet files, a built-in set, or tensors."""
 
+import os
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +15,11 @@ from skipless.data.folders import SUFFIXES, files_under, pictures_in, unwrapped
 from skipless.data.layout import TRAINING_WORDS, VALIDATION_WORDS, split_folders, words_in
 from skipless.data.listing import NOTHING, UNREADABLE, Arrays, Listing
 from skipless.data.shards import Shards
+from skipless.data.tensors import Tensors, read_tensors
 from skipless.errors import InputError, first_line, name_list
 
 PARQUET = ".parquet"
+TENSORS = "the data"  # The name of a source that has no path.
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,15 @@ class DataSource:
     validation: Listing = NOTHING
     mirrors: bool = True  # A mirrored picture keeps its class.
 
-    def common_size(self) -> tuple[int, int] | None:
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """Of each input, if they are tensors."""
+        return self.train.inputs.shape[1:] if isinstance(self.train, Tensors) else None
+
+    def common_size(self) -> tuple[int, ...] | None:
         """The height and width of the training pictures, if a sample of them are all alike."""
+        if self.shape is not None:
+            return self.shape[1:]
         sizes = set()
         for position in range(0, len(self.train), 1 + len(self.train) // 20):
             try:
@@ -36,7 +48,18 @@ class DataSource:
         return sizes.pop() if len(sizes) == 1 else None
 
 
-def find_data(name: str) -> DataSource:
+def find_data(data: Any) -> DataSource:
+    if isinstance(data, str | os.PathLike):
+        return _named(os.fspath(data))
+    parts = data if isinstance(data, Mapping) else {"train": data}
+    if "train" not in parts or parts.keys() - {"train", "val"}:
+        raise InputError(f"The data has the keys {name_list(parts)}. Give a dict just train and val.")
+    train = read_tensors(parts["train"])
+    validation = read_tensors(parts["val"], shape=train.inputs.shape[1:]) if "val" in parts else NOTHING
+    return DataSource(TENSORS, train, validation)
+
+
+def _named(name: str) -> DataSource:
     root = Path(name).expanduser()
     if root.is_dir():
         return _folder(root)
@@ -79,7 +102,7 @@ def _parquet(root: Path, paths: list[str], name: str) -> DataSource:
     if not train:
         raise InputError(f"{root} has {validation[0].name} but no training files. Name them train-*.parquet.")
     if len(folders := sorted({path.parent for path in train})) > len({path.name for path in train}):
-        raise InputError(f"{root} holds several data sets ({name_list(folders)}). Give --data one of them.")
+        raise InputError(f"{root} holds several data sets ({name_list(folders)}). Give `data` one of them.")
     parts = [Shards(files) for files in (train, validation) if files]
     if not all(parts):
         raise InputError(f"The Parquet files of a split in {root} have no rows. Fill them, or move them away.")

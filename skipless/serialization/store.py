@@ -19,7 +19,7 @@ from skipless.graph.trace import check_no_hooks, trace
 from skipless.nn.folding import Foldable, folded_copy
 from skipless.nn.hooks import has_hooks
 from skipless.serialization.manifest import describe, rebuild
-from skipless.serialization.migrations import read_stored
+from skipless.serialization.migrations import callback_state
 from skipless.serialization.weights import read_checkpoint
 
 FORMAT_VERSION = 1
@@ -60,7 +60,9 @@ def load(path: str | Path) -> nn.Module:
 
 def load_with_about(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
     file = _file(path)
-    stored = read_stored(read_checkpoint(file)) if file.suffix != ".safetensors" and zipfile.is_zipfile(file) else None
+    stored = (
+        callback_state(read_checkpoint(file)) if file.suffix != ".safetensors" and zipfile.is_zipfile(file) else None
+    )
     if stored is not None and "plain" not in stored:
         raise InputError(f"{file} holds no plain network. {stored['not_plain']}")
     try:
@@ -73,8 +75,8 @@ def load_with_about(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
         return rebuild(manifest, weights), _checked(manifest["about"])
     except Exception as error:
         raise InputError(
-            f"Cannot load {file}: {first_line(error)}. Give a file that skipless.save wrote, a finished run's folder, or a "
-            "checkpoint from a trainer with a skipless callback."
+            f"Cannot load {file}: {first_line(error)}. Give a file that skipless.save wrote, a finished run's folder, "
+            "or a checkpoint from a trainer with a skipless callback."
         ) from error
 
 

@@ -77,7 +77,8 @@ def weights_for(model: nn.Module, weights: Weights, path: Path) -> Weights:
     chosen, *others = whole.values()
     if any(not torch.equal(chosen[name], other[name]) for other in others for name in needed):
         raise InputError(
-            f"{path} holds different weights for this model under {name_list(whole)}. Save the ones that you mean alone."
+            f"{path} holds different weights for this model under {name_list(whole)}. Save the ones that you mean "
+            "alone."
         )
     known, layers = model.state_dict().keys(), {name.split(".")[0] for name in needed}
     spare = [name for name in chosen if name not in known and not name.endswith("num_batches_tracked")]
@@ -97,7 +98,7 @@ def load_weights(model: nn.Module, weights: Weights, path: Path) -> None:
 def _misfit(path: Path, reason: str) -> InputError:
     return InputError(
         f"The weights in {path} do not fit the model: {reason}. Name the architecture that they were trained in, and "
-        "check --num-classes."
+        "check `num_classes`."
     )
 
 

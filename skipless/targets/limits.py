@@ -22,6 +22,7 @@ class TargetLimits:
     def __init__(self, target: Target | None, max_sram: float | None = None) -> None:
         self.target = target and target.within(max_sram)
         vela = None if target is None else target.vela
+        self.has_compiler = vela is not None
         # The KiB that the compiler's figure must stay within. A cache always does.
         self.compiled_kib = (
             self.target.sram_kib if self.target and max_sram and vela and not vela.sram_is_cache else None
@@ -33,20 +34,20 @@ class TargetLimits:
             steps = {"channel_step": target.channel_step, "width_step": target.width_step or 1}
             self.constraints = replace(self.constraints, splits=splits, ceilings=ceilings, **steps)
 
-    def top(
-        self, block_graph: BlockGraph, budget: float | None, drop_gates: bool
+    def try_exact(
+        self, teacher: BlockGraph, budget: float | None, drop_gates: bool
     ) -> tuple[ExactCost, nn.Module | None]:
         """As `top_of`. The compiler is asked only about an exact conversion that the budget allows."""
-        top, exact = try_exact(block_graph, block_graph.example(), self.constraints, drop_gates)
-        if exact is not None and top.fits(budget or math.inf) and (excess := self.excess(exact, block_graph)):
-            return replace(top, obstacle=f"For the exact conversion {excess}."), None
-        return top, exact
+        exact_cost, exact = try_exact(teacher, teacher.example(), self.constraints, drop_gates)
+        if exact is not None and exact_cost.fits(budget or math.inf) and (excess := self.excess(exact, teacher)):
+            return replace(exact_cost, obstacle=f"For the exact conversion {excess}."), None
+        return exact_cost, exact
 
-    def excess(self, network: nn.Module, block_graph: BlockGraph) -> str | None:
+    def excess(self, network: nn.Module, teacher: BlockGraph) -> str | None:
         """In words, if the compiler needs too much SRAM for this form of the teacher."""
-        if self.compiled_kib is None or (kib := self._compiled(network, block_graph)) <= self.compiled_kib:
+        if self.compiled_kib is None or (kib := self._compiled(network, teacher)) <= self.compiled_kib:
             return None
-        return f"Vela needs {kib:,.1f} KiB of SRAM, more than --max-sram {self.compiled_kib:g}"
+        return f"Vela needs {kib:,.1f} KiB of SRAM, more than `max_sram={self.compiled_kib:g}`"
 
     def constraints_for(self, outline: BlockGraph, budget: float) -> Constraints:
         """Raise if no student can meet the budget and the limit. Else cap the blocks' tensors so that one does.
@@ -72,8 +73,8 @@ class TargetLimits:
             return replace(self.constraints, peak_activations=high * limit / kib_of(widest))
         if (least := kib_of(capped(0))) > limit:
             raise InputError(
-                f"Vela needs {least:,.1f} KiB of SRAM however narrow the blocks are, and --max-sram is {limit:g}. "
-                "Raise it, or give a smaller --input-size."
+                f"Vela needs {least:,.1f} KiB of SRAM however narrow the blocks are, and `max_sram` is {limit:g}. "
+                "Raise it, or give a smaller `input_size`."
             )
         low, fitting = low / 2, 0.0  # Later blocks hold less than the first does at its narrowest.
         for _ in range(BISECTIONS):
@@ -81,8 +82,8 @@ class TargetLimits:
             low, high, fitting = (middle, high, middle) if kib_of(capped(middle)) <= limit else (low, middle, fitting)
         return replace(self.constraints, peak_activations=fitting)
 
-    def _compiled(self, network: nn.Module, block_graph: BlockGraph) -> float:
+    def _compiled(self, network: nn.Module, teacher: BlockGraph) -> float:
         from skipless.targets.sweep import least_sram  # Needs the extra `npu`.
 
         assert self.target is not None
-        return least_sram(quantised_for_timing(to_onnx(network, block_graph.example()).content), self.target)
+        return least_sram(quantised_for_timing(to_onnx(network, teacher.example()).content), self.target)

@@ -30,7 +30,7 @@ class Sweep:
         return {"rewrites": rewrites, "least": points[0], "chosen": self.chosen.facts(), "sweep": points}
 
 
-def compile_all(files: Mapping[str, bytes], target: Target) -> tuple[dict[str, Any], Sweep]:
+def compile_all(files: Mapping[Any, bytes], target: Target) -> tuple[dict[str, Any], Sweep]:
     """The figures of these INT8 files, each as exported and at its best, and the result's best sweep."""
     assert target.vela is not None
     jobs = [(name, split) for name, content in files.items() for split in _forms(content, target)]

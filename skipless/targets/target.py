@@ -10,10 +10,11 @@ import onnx
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from skipless.deploy.graphs import Graph, Node, attributes, title
+from skipless.deploy.runtime import require_npu_extra
 from skipless.deploy.structure import read_structure
 from skipless.errors import InputError, name_list
 from skipless.settings import Section, SettingsFile
-from skipless.targets.vela import VelaSettings, require_vela
+from skipless.targets.vela import VelaSettings
 
 FORMAT_VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
@@ -55,7 +56,8 @@ class Target(Section):
             known = [*schema.attributes, *(each.name for each in schema.inputs[1:]), "channels", "kernel_shape"]
             if unknown := own.keys() - known:
                 raise ValueError(
-                    f"{operator} has no {name_list(sorted(unknown))}. Choose among {name_list(dict.fromkeys(known), 20)}"
+                    f"{operator} has no {name_list(sorted(unknown))}. Choose among "
+                    f"{name_list(dict.fromkeys(known), 20)}"
                 )
         return limits
 
@@ -80,7 +82,7 @@ def open_target(name: str | Path) -> Target:
         )
     target = SettingsFile(path, "target", FORMAT_VERSION).read(Target)
     if target.vela is not None:
-        require_vela()
+        require_npu_extra()
     return target.model_copy(update={"name": target.name or path.stem})
 
 

@@ -2,7 +2,6 @@
 
 import bisect
 import csv
-import importlib.util
 import re
 import subprocess
 import sys
@@ -50,13 +49,6 @@ class Compiled:
         return {name: value for name, value in vars(self).items() if name != "content"}
 
 
-def require_vela() -> None:
-    if not all(map(importlib.util.find_spec, ("ethosu", "ai_edge_litert"))):
-        raise InputError(
-            "An Ethos-U target needs Arm's Vela compiler and a TFLite interpreter. Run pip install 'skipless[npu]'."
-        )
-
-
 class _VelaFailed(Exception):
     pass
 
@@ -68,8 +60,8 @@ def compile_with_vela(tflite: bytes, settings: VelaSettings, budget_kib: float |
         if re.search(r"OptionError|^vela: error", str(failure)):
             raise InputError(f"Vela failed: {first_line(failure)}. Check the target's vela settings.") from None
         raise InputError(
-            f"Vela cannot compile {_first_failing(tflite, settings)} for {settings.accelerator}: {first_line(failure)}. "
-            "Replace that layer, or use another target."
+            f"Vela cannot compile {_first_failing(tflite, settings)} for {settings.accelerator}: "
+            f"{first_line(failure)}. Replace that layer, or use another target."
         ) from None
 
 

@@ -1,30 +1,9 @@
-"""Counting what gradient steps have used of `--time` or `--epochs`."""
+"""Counting what gradient steps have used of their duration."""
 
-import re
 import time
 from dataclasses import astuple, dataclass
-from typing import Literal
 
-from skipless.errors import InputError
-
-NUMBER = r"(\d+\.?\d*|\.\d+)"
-_DURATION = re.compile(rf"(?:{NUMBER}h)?(?:{NUMBER}m(?:in)?)?(?:{NUMBER}s)?")
-
-
-def seconds_in(text: str, option: str) -> float:
-    match = _DURATION.fullmatch(text.lower().replace(" ", "")) if 0 < len(text.strip()) < 40 else None
-    if match is None:
-        raise InputError(f"{option} {text} is not a duration. Give a number with its unit, such as 20s, 10m or 1h30m.")
-    return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True))
-
-
-@dataclass(frozen=True)
-class Duration:
-    amount: float
-    unit: Literal["seconds", "epochs"]
-
-    def __str__(self) -> str:
-        return f"--time {self.amount:g}s" if self.unit == "seconds" else f"--epochs {self.amount:g}"
+from skipless.config import Duration
 
 
 @dataclass
@@ -43,20 +22,20 @@ class Elapsed:
 
 @dataclass
 class Clock:
-    """One schedule's stretch of a run: it began at `start`, and ends when `spent` reaches `end`."""
+    """One schedule's stretch of a run: it began at `start`, and ends when `elapsed` reaches `end`."""
 
-    spent: Elapsed
+    elapsed: Elapsed
     start: Elapsed
     end: Duration
 
     @property
     def progress(self) -> float:
         start = self.start.of(self.end)
-        left, length = self.end.amount - self.spent.of(self.end), self.end.amount - start
+        left, length = self.end.amount - self.elapsed.of(self.end), self.end.amount - start
         return 1 - left / length if left > 1e-9 and length > 0 else 1.0
 
     def tick(self, seconds: float, epochs: float, waiting_seconds: float = 0.0) -> None:
-        self.spent += Elapsed(seconds, epochs, 1, waiting_seconds)
+        self.elapsed += Elapsed(seconds, epochs, 1, waiting_seconds)
 
 
 class Stopwatch:

@@ -1,8 +1,7 @@
-"""`--finetune`: fitting a pretrained teacher to the user's classes."""
+"""Fitting a pretrained teacher to the user's classes."""
 
 import copy
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +10,11 @@ from torch.nn import functional as F
 from skipless import ranks
 from skipless.data.images import Images, Splits
 from skipless.nn.modes import forward_hooks
+from skipless.progress import log
 from skipless.tasks import accuracy
 from skipless.training import optimizers
-from skipless.training.checkpoint import read_progress, write_progress
-from skipless.training.clock import Clock, Elapsed
-from skipless.training.console import say
+from skipless.training.checkpoint import Checkpoint
+from skipless.training.cluster import Cluster
 from skipless.training.hardware import logits_of
 from skipless.training.loader import TrainLoader
 from skipless.training.run_folder import Run
@@ -26,31 +25,24 @@ SHARE = 0.25  # Of the students' duration, and on top of it.
 GOOD_ENOUGH = 99.0
 
 
-def finetune(model: nn.Module, head: Head, splits: Splits, loader: TrainLoader, run: Run) -> None:
+def finetune(model: nn.Module, head: Head, splits: Splits, loader: TrainLoader, run: Run, cluster: Cluster) -> None:
     """Fit the new head on frozen features, then everything; keep whichever does better on held-out images."""
-    path = run.checkpoint("teacher.pt")
-    state = read_progress(path)
-    if not state:
+    checkpoint = run.checkpoint("teacher")
+    if not checkpoint.best:
         fit_head(model, head, splits.train)
-        state = {"best": copy.deepcopy(model.state_dict()), "spent": asdict(Elapsed())}
-    model.load_state_dict(state["best"])
-    if "spent" not in state:
+        checkpoint.best = {"weights": copy.deepcopy(model.state_dict())}
+    model.load_state_dict(checkpoint.best["weights"])
+    if checkpoint.finished:
         return
     score, loss = _held_out(model, splits)
-    say(f"Teacher with a new last layer: {score:.1f}% on held-out training images.")
+    log.info("Teacher with a new last layer: %.1f%% on held-out training images.", score)
     if score < GOOD_ENOUGH:
-        clock = Clock(Elapsed(**state["spent"]), Elapsed(), replace(run.duration, amount=SHARE * run.duration.amount))
-
-        def save(live: dict[str, Any]) -> None:
-            stored = {"live": live["weights"], "optimiser": live["optimiser"], "spent": asdict(clock.spent)}
-            write_progress(path, state | stored)
-
         optimizer_config, logs = optimizers.fine_tuning(splits.train.small), run.new_log("teacher")
-        course = Trainer("Fine-tuning the teacher", model, None, optimizer_config, loader, clock, run.cluster, logs)
-        course.run({"weights": state["live"], "optimiser": state["optimiser"]} if "live" in state else None, save)
+        trainer = Trainer("Fine-tuning the teacher", model, None, optimizer_config, loader, cluster, checkpoint, logs)
+        trainer.fit(replace(run.duration, amount=SHARE * run.duration.amount))
         if not _held_out(model, splits)[1] < loss:
-            model.load_state_dict(state["best"])
-    write_progress(path, {"best": model.state_dict()})
+            model.load_state_dict(checkpoint.best["weights"])
+    Checkpoint(checkpoint.path, best={"weights": model.state_dict()}, finished=True).save()
 
 
 def _held_out(model: nn.Module, splits: Splits) -> tuple[float, float]:

@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from skipless.config import ModelConfig
 from skipless.data.sources import DataSource
+from skipless.data.tensors import Tensors
 from skipless.graph.trace import trace
 from skipless.nn.folding import folded_copy
 from skipless.serialization.manifest import describe
-from skipless.zoo.models import ModelOptions
 
-SINCE_FORMAT_3 = CONTENT, ARCHITECTURE, WEIGHTS = "set of images under the same names", "architecture", "weights file"
+CONTENT, ARCHITECTURE, WEIGHTS = "set of images under the same names", "architecture", "weights file"
 SAMPLED_FILES, SAMPLED_BYTES = 16, 2**20
 
 
@@ -24,10 +25,10 @@ def data_identity(source: DataSource | None) -> dict[str, Any]:
     return {"set of images": source and _digest(_names(source)), CONTENT: source and _digest(_sample(source))}
 
 
-def model_identity(options: ModelOptions, model: nn.Module) -> dict[str, Any]:
+def model_identity(config: ModelConfig, model: nn.Module) -> dict[str, Any]:
     """Of a model whose own weights may be random."""
     shapes = [list(value.shape) for value in model.state_dict().values()]
-    weights = options.weights and _digest([options.weights.read_bytes()])
+    weights = config.weights and _digest([config.weights.read_bytes()])
     return {ARCHITECTURE: _digest([json.dumps(shapes).encode()]), WEIGHTS: weights}
 
 
@@ -60,6 +61,8 @@ def _names(source: DataSource) -> Iterator[bytes]:
 
 def _sample(source: DataSource) -> Iterator[bytes]:
     for part in (source.train, source.validation):
+        if isinstance(part, Tensors):
+            yield part.inputs[:: 1 + len(part) // SAMPLED_FILES].tobytes()
         for file in filter(None, map(part.file, range(0, len(part), 1 + len(part) // SAMPLED_FILES))):
             with suppress(OSError), file.open("rb") as opened:
                 yield opened.read(SAMPLED_BYTES)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipless import ranks
-from skipless.methods.base import Method
+from skipless.methods.runner import MethodRunner
 from skipless.nn.precision import autocast_bfloat16
 from skipless.training.clock import Clock
 from skipless.training.loader import TrainLoader
@@ -23,7 +23,7 @@ LONGEST = 0.25  # As a share of the student's duration.
 def find_learning_rate(
     student: nn.Module,
     optimiser: Optimizer,
-    method: Method,
+    method: MethodRunner,
     loader: TrainLoader,
     clock: Clock,
     show: Callable[[float], None],
@@ -58,5 +58,5 @@ def find_learning_rate(
     optimiser.load_state_dict(fresh)
     # A start that a few steps cannot improve is near its optimum, where the steps' noise decides.
     near_optimum = ranks.first(risen and min(losses) > CLEAR_FALL * losses[0])
-    noisy = "residual-distillation" not in method.names  # Logits give noisier gradients than matched blocks do.
+    noisy = not method.matches_blocks  # Logits give noisier gradients than matched blocks do.
     return min(lr, LARGEST) / (8 if near_optimum else 5 if noisy else 2)

@@ -9,8 +9,8 @@ from pydantic import ConfigDict, with_config
 from torch import nn
 
 from skipless import ranks
-from skipless.methods.base import Method, undecayed
-from skipless.methods.part import Decision, NotNegative, Positive, Share
+from skipless.methods.base import Decision, NotNegative, Positive, Share, undecayed
+from skipless.methods.runner import MethodRunner
 from skipless.training.hardware import best_device
 
 
@@ -52,7 +52,7 @@ class OptimizerConfig:
         return torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.nesterov and self.momentum > 0, fused=True)
 
 
-def batch_size(small: bool, published: bool = False) -> int:
+def default_batch_size(small: bool, published: bool = False) -> int:
     """For each rank."""
     gpu = best_device().type == "cuda"
     if small:
@@ -60,7 +60,7 @@ def batch_size(small: bool, published: bool = False) -> int:
     return 24 if not gpu else 128 if torch.cuda.get_device_properties(best_device()).total_memory > 30e9 else 64
 
 
-def default_optimizer(method: Method | None, small: bool, batch: int) -> OptimizerConfig:
+def default_optimizer(method: MethodRunner | None, small: bool, batch: int) -> OptimizerConfig:
     batch *= ranks.count()
     if method is not None and method.init == "dirac":
         return published(small, batch)
@@ -71,9 +71,7 @@ def default_optimizer(method: Method | None, small: bool, batch: int) -> Optimiz
     if method.can_be_bare:
         return OptimizerConfig("muon")
     # Matched blocks hold a warm start in place; labels and logits alone let large steps undo it.
-    return OptimizerConfig(
-        "adamw", (1.5e-3 if "residual-distillation" in method.names else 1e-4) * (1 if small else 0.1)
-    )
+    return OptimizerConfig("adamw", (1.5e-3 if method.matches_blocks else 1e-4) * (1 if small else 0.1))
 
 
 def fine_tuning(small: bool) -> OptimizerConfig:

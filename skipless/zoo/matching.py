@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from skipless.config import ModelConfig
 from skipless.data.classes import ClassMap, match_listing
 from skipless.data.folders import is_empty
 from skipless.data.listing import Files, Listing
@@ -9,7 +10,7 @@ from skipless.data.sources import DataSource
 from skipless.errors import InputError, name_list
 from skipless.serialization.store import packed
 from skipless.zoo.heads import keep_outputs, reset_head
-from skipless.zoo.models import Classifier, ModelOptions, open_model
+from skipless.zoo.models import Classifier, open_model
 
 
 def labelled_classes(source: DataSource) -> list[str]:
@@ -18,7 +19,7 @@ def labelled_classes(source: DataSource) -> list[str]:
     if len(train.classes) < 2 or (source.validation and not source.validation.classes):
         raise InputError(f"Training needs labels for two or more classes. Give {source.name} one folder a class.")
     check_no_empty_class(train)
-    return train.classes
+    return train.class_names()
 
 
 def check_no_empty_class(train: Listing) -> None:
@@ -36,16 +37,17 @@ def match_classifier(teacher: Classifier, listing: Listing, only_these: bool) ->
     classes = match_listing(listing, teacher.classes, teacher.outputs, only_these)
     if classes.kept is not None:
         keep_outputs(teacher.head, classes.kept)
+    teacher.classes = classes.names
     return classes
 
 
-def classifier_for(options: ModelOptions, source: DataSource) -> Classifier:
-    """The model with one output a class, and random weights unless it is a run or `options` names some."""
+def classifier_for(config: ModelConfig, source: DataSource) -> Classifier:
+    """The model with one output a class, and random weights unless it is a run or `config` names some."""
     folders = labelled_classes(source)
-    if options.num_classes not in (None, len(folders)):
-        raise InputError(f"{source.name} has {len(folders)} classes, not {options.num_classes}. Drop --num-classes.")
+    if config.num_classes not in (None, len(folders)):
+        raise InputError(f"{source.name} has {len(folders)} classes, not {config.num_classes}. Drop `num_classes`.")
     classifier = open_model(
-        replace(options, num_classes=None if options.weights else len(folders)), source, pretrained=False
+        replace(config, num_classes=None if config.weights else len(folders)), source, pretrained=False
     )
     if classifier.outputs != len(folders):
         reset_head(classifier.head, len(folders))

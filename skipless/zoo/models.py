@@ -1,6 +1,5 @@
 """A model as the commands take it: architecture, weights, preprocessing and class names."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from skipless.config import ModelConfig
 from skipless.data.preprocessing import IMAGENET, Preprocessing, for_channels
 from skipless.data.sources import DataSource
 from skipless.errors import InputError
@@ -19,21 +19,6 @@ from skipless.zoo.heads import Head, count_outputs, find_head, reset_head
 from skipless.zoo.names import NamedModel, build, is_factory, is_in_zoo, is_run
 
 USUAL_SIZE = 224
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    name: str
-    weights: Path | None = None
-    num_classes: int | None = None
-    input_size: tuple[int, int] | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    channels: int | None = None  # As the user states them. The model decides.
-
-    @property
-    def short_name(self) -> str:
-        return re.sub(r"[^\w.-]+", "-", Path(self.name.rpartition(":")[2]).name)[:80] or "model"
 
 
 @dataclass
@@ -56,39 +41,39 @@ class Classifier:
         return {"preprocessing": self.preprocessing.as_dict(), "classes": self.classes}
 
 
-def open_model(options: ModelOptions, source: DataSource | None, pretrained: bool) -> Classifier:
-    if options.weights is None:
-        downloads = pretrained and not is_factory(options.name)
-        built = build(options.name, pretrained, None if downloads else options.num_classes)
+def open_model(config: ModelConfig, source: DataSource | None, pretrained: bool) -> Classifier:
+    if config.weights is None:
+        downloads = pretrained and not is_factory(config.source)
+        built = build(config.source, pretrained, None if downloads else config.num_classes)
     else:
-        built = _with_weights(options, options.weights)
-    preprocessing = _preprocessing(options, built, source)
+        built = _with_weights(config, config.weights)
+    preprocessing = _preprocessing(config, built, source)
     model = _for_channels_last(standard_copy(built.model).float().cpu().eval(), preprocessing)
-    stated = "mean" in built.preprocessing and options.weights is None
-    guessed = not (stated or options.mean or options.std)
+    stated = built.preprocessing.get("mean") is not None and config.weights is None
+    guessed = not (stated or config.mean or config.std)
     return Classifier(model, preprocessing, built.classes, guessed=guessed)
 
 
-def has_weights(options: ModelOptions) -> bool:
+def has_weights(config: ModelConfig) -> bool:
     """Whether it comes with weights of the user's own."""
-    return options.weights is not None or is_run(options.name)
+    return config.weights is not None or not isinstance(config.source, str) or is_run(config.source)
 
 
-def open_teacher(options: ModelOptions, source: DataSource | None) -> Classifier:
+def open_teacher(config: ModelConfig, source: DataSource | None) -> Classifier:
     """As `open_model`, refusing one that has never been trained."""
-    teacher = open_model(options, source, pretrained=True)
+    teacher = open_model(config, source, pretrained=True)
     # A factory that loads its own weights gives the same ones twice.
-    doubtful = options.weights is None and is_factory(options.name)
-    untrained = looks_untrained(teacher.model) or (options.weights is None and is_in_zoo(options.name))
-    if untrained or (doubtful and _differs(teacher.model, open_model(options, source, True).model)):
+    doubtful = config.weights is None and is_factory(config.source)
+    untrained = looks_untrained(teacher.model) or (config.weights is None and is_in_zoo(config.source))
+    if untrained or (doubtful and _differs(teacher.model, open_model(config, source, True).model)):
         raise InputError(
-            f"{options.name} has random weights, so it has nothing to teach. Give trained ones with --weights FILE, or "
-            f"train it first: skipless train --model {options.name} --data DIR"
+            f"{config.name} has random weights, so it has nothing to teach. Give trained ones with `weights`, or "
+            f"train it first: `skipless.train({config.name!r}, data=DIR)`"
         )
-    if options.num_classes not in (None, teacher.outputs):
+    if config.num_classes not in (None, teacher.outputs):
         raise InputError(
-            f"{options.name} has {teacher.outputs} outputs, not {options.num_classes}. Drop --num-classes; --finetune "
-            "fits a teacher to the classes of --data."
+            f"{config.name} has {teacher.outputs} outputs, not {config.num_classes}. Drop `num_classes`; `finetune` "
+            "fits a teacher to the classes of `data`."
         )
     return teacher
 
@@ -107,38 +92,54 @@ def _differs(one: nn.Module, other: nn.Module) -> bool:
     return not all(torch.equal(a, b.to(a)) for a, b in zip(one.parameters(), other.parameters(), strict=True))
 
 
-def _with_weights(options: ModelOptions, path: Path) -> NamedModel:
+def _with_weights(config: ModelConfig, path: Path) -> NamedModel:
     stored = read_weights(path)
-    built = build(options.name, False, options.num_classes)
+    built = build(config.source, False, config.num_classes)
     weights = weights_for(built.model, stored, path)
     heads = [(name, module) for name, module in built.model.named_modules() if isinstance(module, Head)]
     if heads and (trained := weights.get(f"{heads[-1][0]}.weight")) is not None:
         head = heads[-1][1]
-        if len(trained) != len(head.weight) and options.num_classes in (None, len(trained)):
+        if len(trained) != len(head.weight) and config.num_classes in (None, len(trained)):
             reset_head(head, len(trained))
             built.classes = None
     load_weights(built.model, weights, path)
     return built
 
 
-def _preprocessing(options: ModelOptions, built: NamedModel, source: DataSource | None) -> Preprocessing:
+def _preprocessing(config: ModelConfig, built: NamedModel, source: DataSource | None) -> Preprocessing:
+    stated, size = built.preprocessing if built.preprocessing.get("mean", ()) is not None else {}, config.input_size
+    if source is not None and source.shape is not None:
+        if size not in (None, source.shape, source.shape[1:]):
+            raise InputError(
+                f"The data's inputs are {'×'.join(map(str, source.shape))}. Drop `input_size` or `example`."
+            )
+        if not ("mean" in stated or config.mean or config.std) or source.shape[0] not in (1, 3):
+            return Preprocessing.unknown(source.shape)
+        size = source.shape
     channels = next((conv.in_channels for conv in built.model.modules() if isinstance(conv, nn.Conv2d)), 3)
+    if size is not None and size[2:] and size[0] == channels not in (1, 3) and source is None:
+        return Preprocessing.unknown(size)
     channels = 1 if channels == 1 else 3
-    if options.channels not in (None, channels):
+    if size is not None and size[:-2] not in ((), (channels,)):
         raise InputError(
-            f"{options.name} takes images of {channels} channels, not {options.channels}. Give --input-size just the "
-            "height and width."
+            f"{config.name} takes images of {channels} channels, not {size[0]}. Give `input_size` just the height and "
+            "width."
         )
-    fields: dict[str, Any] = {"mean": IMAGENET[0], "std": IMAGENET[1], **built.preprocessing}
-    for name, given in (("mean", options.mean), ("std", options.std)):
+    fields: dict[str, Any] = {
+        "mean": IMAGENET[0],
+        "std": IMAGENET[1],
+        "size": built.preprocessing.get("size"),
+        **stated,
+    }
+    for name, given in (("mean", config.mean), ("std", config.std)):
         if given is not None and len(given) not in (1, channels):
             raise InputError(
-                f"--{name} has {len(given)} values for a model with {channels} channels. Give one a channel."
+                f"`{name}` has {len(given)} values for a model with {channels} channels. Give one a channel."
             )
         fields[name] = for_channels(tuple(given or fields[name]), channels)
     native = source.common_size() if source is not None else None
     fallback = native if native is not None and max(native) <= USUAL_SIZE else (USUAL_SIZE, USUAL_SIZE)
-    fields["size"] = tuple(options.input_size or fields.get("size", fallback))
-    if options.input_size is not None and options.input_size == native:
+    fields["size"] = tuple(size[-2:] if size else fields["size"] or fallback)
+    if size is not None and size[-2:] == native and not (source and source.shape):
         fields["crop_fraction"] = 1.0  # Pictures of just the size that was asked for need no crop.
     return Preprocessing.from_dict(fields)

@@ -4,7 +4,6 @@ import difflib
 import importlib
 import importlib.util
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from skipless.errors import InputError, first_line, name_list
+from skipless.nn.copying import standard_copy
 from skipless.serialization.store import MODEL_FILE, load_with_about
 from skipless.zoo.chains import DIRACNET, REPVGG, diracnet, repvgg
 from skipless.zoo.families import FAMILIES, design_of, is_family
@@ -34,9 +34,11 @@ class NamedModel:
     classes: list[str] | None = None
 
 
-def build(name: str, pretrained: bool, classes: int | None = None) -> NamedModel:
+def build(name: str | nn.Module, pretrained: bool, classes: int | None = None) -> NamedModel:
     """The named model, with `classes` outputs if that is given, else with its published weights if `pretrained`."""
     options = {} if classes is None else {"num_classes": classes}
+    if not isinstance(name, str):
+        return _module(name)
     if is_in_zoo(name):
         design = design_of(name) if is_family(name) else None
         model, side = (ResNet(design, classes), design.side) if design else (CHAINS[name.lower()](**options), 224)
@@ -52,15 +54,20 @@ def build(name: str, pretrained: bool, classes: int | None = None) -> NamedModel
 
 
 def is_run(name: str) -> bool:
-    return os.path.exists(Path(name, MODEL_FILE))  # noqa: PTH110 (Path's own fails on a name that is too long.)
+    return Path(name, MODEL_FILE).exists()
 
 
-def is_in_zoo(name: str) -> bool:
-    return (is_family(name) or name.lower() in CHAINS) and not is_run(name)
+def is_in_zoo(name: object) -> bool:
+    return isinstance(name, str) and (is_family(name) or name.lower() in CHAINS) and not is_run(name)
 
 
-def is_factory(name: str) -> bool:
-    return ":" in name and not name.startswith(("torchvision:", "hf-hub:", "local-dir:")) and not is_run(name)
+def is_factory(name: object) -> bool:
+    return (
+        isinstance(name, str)
+        and ":" in name
+        and not name.startswith(("torchvision:", "hf-hub:", "local-dir:"))
+        and not is_run(name)
+    )
 
 
 def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> NamedModel:
@@ -68,12 +75,29 @@ def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> NamedModel:
 
     known = {*timm.list_models(), *timm.list_pretrained()}
     if name not in known and ":" not in name:
-        if os.path.exists(name):  # noqa: PTH110 (As in `is_run`.)
+        if Path(name).exists():
             raise InputError(
-                f"{name} is not a finished run's folder. MODEL is {FORMS}; a weights file goes to --weights."
+                f"{name} is not a finished run's folder. MODEL is {FORMS}; a weights file goes to `weights`."
             )
         raise _unknown(name.partition(",")[0], [*known, *FAMILIES, *CHAINS])
-    model = _downloading(name, lambda: timm.create_model(name, pretrained=pretrained, **options))
+    return _described(
+        _downloading(name, lambda: timm.create_model(name, pretrained=pretrained, **options)), not options
+    )
+
+
+def _module(model: nn.Module) -> NamedModel:
+    """A copy of it. One that timm made says how its images are prepared."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}. Give a torch.nn.Module, or {FORMS}.")
+    model, config = standard_copy(model), getattr(model, "pretrained_cfg", {})
+    if "crop_pct" not in config:
+        return NamedModel(model)
+    last = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+    return _described(model, len(last.weight) == config["num_classes"])
+
+
+def _described(model: Any, has_own_classes: bool) -> NamedModel:
+    """By timm's configuration."""
     config = model.pretrained_cfg
     preprocessing = {
         "size": config["input_size"][1:],
@@ -84,7 +108,7 @@ def _timm(name: str, pretrained: bool, options: dict[str, Any]) -> NamedModel:
         "resize": {"squash": "stretch", "border": "letterbox"}.get(config.get("crop_mode"), "crop"),
     }
     names = config.get("label_names") or (_imagenet_ids() if config["num_classes"] == 1000 else None)
-    return NamedModel(model, preprocessing, names if not options else None)
+    return NamedModel(model, preprocessing, names if has_own_classes else None)
 
 
 def _torchvision(name: str, pretrained: bool, options: dict[str, Any]) -> NamedModel:
@@ -123,7 +147,7 @@ def _factory(name: str, options: dict[str, Any]) -> NamedModel:
         model = factory if isinstance(factory, nn.Module) else factory(**options if takes_classes else {})
     except Exception as error:
         raise InputError(
-            f"{name}() failed: {first_line(error)}. Give a factory that needs no arguments, or only --num-classes."
+            f"{name}() failed: {first_line(error)}. Give a factory that needs no arguments, or only `num_classes`."
         ) from error
     if not isinstance(model, nn.Module):
         raise InputError(f"{name}() returned {type(model).__name__}. The factory must return a torch.nn.Module.")
@@ -152,7 +176,7 @@ def _downloading(name: str, create: Callable[[], Any]) -> Any:
         return create()
     except Exception as error:
         raise InputError(
-            f"Cannot get pretrained weights for {name}: {first_line(error)}. Give them with --weights FILE."
+            f"Cannot get pretrained weights for {name}: {first_line(error)}. Give them with `weights`."
         ) from error
 
 
