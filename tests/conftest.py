@@ -5,9 +5,11 @@ import json
 import os
 import socket
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_ir
 import onnxscript
 import pytest
 import torch
@@ -39,6 +41,16 @@ settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=Fa
 NETWORKS = Path(__file__).with_name("networks.py")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("quick_cases"):
+            seen[item.function] += 1
+            if seen[item.function] > marker.args[0]:
+                item.add_marker("journey")
+
+
 def pytest_collection_finish():
     """Spare the time of collecting garbage, and of the work that every export does again."""
     gc.freeze()
@@ -67,8 +79,8 @@ def remembering(exported):
         if sum(parameter.numel() for parameter in model.parameters()) > 100_000:
             return exported(model, probe, *options)
         if (key := (repr(model), weights_digest(model), probe.shape, options)) not in known:
-            known[key] = exported(model, probe, *options)
-        return copy.deepcopy(known[key])
+            known[key] = onnx_ir.to_proto(exported(model, probe, *options))
+        return onnx_ir.from_proto(copy.deepcopy(known[key]))
 
     return exported_once
 
@@ -109,7 +121,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def unrendered_charts(request, monkeypatch):
     """Laying the charts out takes a tenth of a small run, so most tests only draw them."""
-    if request.path.stem not in ("test_report", "test_shipping", "test_old_formats"):
+    if request.path.stem not in ("test_report", "test_export", "test_old_formats"):
         monkeypatch.setattr(charts, "svg", lambda draw, report: draw(Figure(), report) or "")
 
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import linked
+from helpers import ROOT
 from PIL import Image
 
 from skipless.data.preprocessing import Preprocessing
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
 
-ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.journey
 
 

@@ -6,6 +6,7 @@ A block marked `sh` or `python` runs. One marked `bash` takes hours or a cluster
 import copy
 import functools
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -17,12 +18,12 @@ import pytorch_lightning
 import torch
 import typer
 from conftest import NETWORKS
+from helpers import ROOT
 from projects import Module, loader
 
 import skipless
 from skipless.cli.app import app, main
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 
@@ -65,7 +66,14 @@ def test_commands_run(page, cli, project):
     for words in commands(page, "sh"):
         briefly = ["--time", "2s"] if words[0] in ("distill", "train", "compare") and "--time" not in words else []
         result = cli(*words, *briefly)
-        assert result.status in (0, 3) and result.out, (words, result.err)
+        # Two seconds of training may miss a limit on accuracy, by a little. No other limit may be missed.
+        lost = re.fullmatch(
+            r"LIMIT MISSED: (the [\w ]+ loses (an estimated )?[0-4]\.\d+ points[^;]*;? ?)+",
+            result.out.partition("\n")[0],
+        )
+        assert result.out and (result.status == 0 or (result.status == 3 and lost)), (words, result.out, result.err)
+        for folder in re.findall(r"report.html are in (.*)", result.out):
+            assert Path(folder, "report.html").exists()
 
 
 @pages_with(commands, "bash")
@@ -100,6 +108,11 @@ def test_every_option_and_file_that_is_named_exists():
         assert set(re.findall(r"(?<=[`\[ ])--[a-z][\w-]+", text)) <= options, page
         for path in re.findall(r"`((?:recipes|examples|skipless|tests)/[\w./-]+\.\w+)`", text):
             assert (ROOT / path).exists(), page
+
+
+def test_the_reference_is_current():
+    lines = runpy.run_path(ROOT / "recipes/reference.py")["lines"]()
+    assert "\n".join(lines) + "\n" == (ROOT / "docs/reference.md").read_text(encoding="utf-8")
 
 
 def test_the_manual_builds_strictly(tmp_path):

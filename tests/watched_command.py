@@ -11,20 +11,20 @@ from skipless.cli.app import main
 from skipless.training.clock import Clock
 from skipless.training.trainer import Trainer
 
-run, tick = Trainer.run, Clock.tick
+run, tick = Trainer.fit, Clock.tick
 
 
-def noting(course, *args):
-    finite = run(course, *args)
-    labels = torch.cat([next(batches)[1] for batches in [iter(course.loader)] * 3])
-    state = {"weights": course.trained.state_dict(), "spent": vars(course.clock.spent), "labels": labels}
+def noting(trainer, *args):
+    finite = run(trainer, *args)
+    labels = torch.cat([next(batches)[1] for batches in [iter(trainer.loader)] * 3])
+    state = {"weights": trainer.trained.state_dict(), "spent": vars(trainer.clock.elapsed), "labels": labels}
     torch.save(state, f"rank{ranks.own()}.pt")
     return finite
 
 
 def stopping(clock, *args):
     tick(clock, *args)
-    if not ranks.own() and str(clock.spent.steps) == os.environ.get("STOP_AT_STEP"):
+    if not ranks.own() and str(clock.elapsed.steps) == os.environ.get("STOP_AT_STEP"):
         signal.raise_signal(signal.SIGTERM)
 
 
@@ -34,6 +34,6 @@ def audit(event, args):
         os.close(os.open(f"wrote{os.environ.get('LOCAL_RANK', 0)}", os.O_CREAT))
 
 
-Trainer.run, Clock.tick = noting, stopping
+Trainer.fit, Clock.tick = noting, stopping
 sys.addaudithook(audit)
 main()
