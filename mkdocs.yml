@@ -8,28 +8,29 @@ validation:
   anchors: warn
 nav:
   - Quick start: index.md
-  - Examples: examples.md
+  - tutorial.md
+  - guides.md
+  - Using it:
+      - cli.md
+      - python.md
+      - npu.md
+      - examples.md
+      - compare.md
   - Choosing a method:
       - Overview: methods/README.md
       - methods/residual-distillation.md
       - methods/dirac.md
       - methods/phase-out.md
       - methods/repvgg.md
-      - methods/kd.md
-      - methods/lit.md
-      - methods/tailor.md
-      - methods/cut.md
+      - methods/baselines.md
       - methods/resizing.md
       - methods/masking.md
-  - Using it:
-      - cli.md
-      - python.md
-      - npu.md
-      - compare.md
   - Figures:
       - benchmarks.md
       - methods/results.md
-  - Reference:
+  - Look-up:
+      - reference.md
+      - glossary.md
       - support.md
       - zoo.md
       - formats.md
