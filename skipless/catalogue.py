@@ -4,6 +4,7 @@
 CATALOGUE = {
     "residual-distillation": "residual_distillation.ResidualDistillation",
     "phase-out": "phase_out.PhaseOut",
+    "published-phase-out": "phase_out.PublishedPhaseOut",
     "dirac": "dirac.Dirac",
     "repvgg": "repvgg.RepVGG",
     "qarepvgg": "repvgg.QARepVGG",

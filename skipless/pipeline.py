@@ -16,7 +16,6 @@ from skipless.compress.warm_start import dynamic_ops_to_freeze
 from skipless.config import Budget, TrainConfig
 from skipless.data.images import Splits
 from skipless.errors import InputError
-from skipless.methods.base import Decision
 from skipless.methods.combining import combine, from_names
 from skipless.nn.modes import tensors_in
 from skipless.progress import log
@@ -80,7 +79,7 @@ class Job:
     @property
     def keeps_layers(self) -> bool:
         """Whether the student has the teacher's own layers, whatever the budget above 1."""
-        return not self.method.warm or self.method.decider(Decision.SKIPS) is not None
+        return not self.method.warm or self.method.keeper is not None
 
     @property
     def must_narrow(self) -> bool:
@@ -112,7 +111,7 @@ class Job:
                 f"{self.exact.obstacle or ''} The model folds into a plain network of {self.exact.ratio:.2f} times its "
                 "cost, so there is nothing to train or narrow. Drop `budget`, `max_sram`, `init` and `method`.".strip()
             )
-        if all(method.matches_blocks for method in self.method.methods):
+        if all(method.matches_blocks for method in self.method.given):
             self.config = replace(self.config, methods=(BLOCKLESS_METHOD,))
 
 

@@ -17,7 +17,6 @@ from skipless.config import Duration, TrainConfig
 from skipless.data.images import Images
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
-from skipless.methods.base import Decision
 from skipless.methods.combining import from_names
 from skipless.methods.runner import MethodRunner
 from skipless.nn.folding import folded_copy
@@ -97,7 +96,9 @@ class Student:
             method, trained = self._rebuilt()
             method.end()
             self._keep_if_best(
-                method, trained, "with its skips cut" if method.decider(Decision.SKIPS) else "pruned at once"
+                method,
+                trained,
+                "pruned at once" if method.resized else "with its skips cut" if method.keeper else "untrained",
             )
         checkpoint.live, checkpoint.finished = {}, asdict(duration)
         checkpoint.save()
@@ -126,13 +127,17 @@ class Student:
             log.warning("%s: the loss stopped being finite, so the earlier weights stay.", self.title)
             return
         before, epochs = self.checkpoint.best["weights"], self.checkpoint.elapsed.epochs
+        start_was_scored = self.score is not None
         self._keep_if_best(method, trained, f"after {epochs:.1f} epochs at step size {trainer.optimizer_config.lr:.1e}")
-        if method.bare:
-            # Over a few hundred steps, noise can outweigh what was learnt; half the way has a quarter of its harm.
+        if not method.bare or method.resized:
+            return
+        # Over a few hundred steps, noise can outweigh what was learnt; half the way has a quarter of its harm.
+        steps_back = {"averaged with its start": 0.5} | ({} if start_was_scored else {"untrained": 1.0})
+        for when, share in steps_back.items():
             with torch.no_grad():
                 for name, parameter in trained.named_parameters():
-                    parameter.lerp_(before[name].to(parameter), 0.5)
-            self._keep_if_best(method, trained, "averaged with its start")
+                    parameter.lerp_(before[name].to(parameter), share)
+            self._keep_if_best(method, trained, when)
 
     def _keep_if_best(self, method: MethodRunner, trained: Any, when: str) -> None:
         """By the task's loss on the validation images, or by cross-entropy if nothing teaches."""

@@ -186,5 +186,7 @@ def _check_row(row: Row, teacher: Teacher | None, earlier: list[str]) -> None:
         raise InputError(f"{row.name} needs a teacher. Add teacher: {{weights: FILE}} to the recipe")
     if needs_teacher(row) and teacher and teacher.row is not None and teacher.row not in earlier:
         raise InputError(f"{row.name} needs the teacher, so a row called {teacher.row} must come before it")
-    if row.optimiser and row.optimiser.name == "muon" and not (method.distills and method.can_be_bare):
-        raise InputError("muon is for a warm start with residual-distillation, kd or lit alone. Use sgd or adamw")
+    if row.optimiser and row.optimiser.name == "muon" and not method.can_be_bare:
+        raise InputError(
+            f"muon is for a warm start that learns from a teacher, and {row.name} cannot. Use sgd or adamw"
+        )

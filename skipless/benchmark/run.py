@@ -59,6 +59,7 @@ def method_of(row: Row, teacher: nn.Module | None) -> MethodRunner | None:
     for part in method.methods:
         if isinstance(part, DistillationMethod):
             part.teacher = teacher
+    method.logits, method.bare = True, method.can_be_bare if row.optimiser is None else row.optimiser.name == "muon"
     return method
 
 
@@ -101,7 +102,6 @@ class BenchmarkRun:
         example, network = loader.images.preprocessing.example().to(best_device()), to_device(network)
         before, duration = graph_cost(trace(folded_copy(network), example)), self.terms.duration
         if method is not None:
-            method.logits, method.bare = True, self.optimizer_config.name == "muon"
             with phase(f"{self.title}: preparing"):
                 layout, inputs = checkpoint.layout, loader.calibration()
                 network = method.restore(network, example, layout) if layout else method.prepare(network, inputs)

@@ -143,7 +143,7 @@ def _match_classes(teacher: Classifier, source: DataSource, config: Config) -> C
         raise InputError(
             f"`init={train.init!r}` trains on labels, and there are none. Use one folder a class, or drop it."
         )
-    if not folders and not from_names(train.methods).distills:
+    if not folders and not from_names(train.methods, init=train.init).distills:
         raise InputError(
             f"`method={train.methods[0]!r}` trains on labels, and there are none. Use one folder a class, or add the "
             f"method {DEFAULT_METHOD}."

@@ -88,7 +88,7 @@ def _method(config: Config, exporter: Exporter) -> MethodRunner | None:
     if not names:
         return None
     method = from_names(names, budget=ratio or 1.0)
-    method.constraints = TargetLimits(exporter.target).constraints
+    method.constraints, method.guided = TargetLimits(exporter.target).constraints, False
     if method.distills:
         raise InputError(
             f"The method {' with '.join(names)} needs a teacher, and train has none. Use `skipless.distill(MODEL)`, "

@@ -118,6 +118,14 @@ def best_plan(teacher: BlockGraph, budget: float, constraints: Constraints, erro
     return _joined(teacher, picks)
 
 
+def widened(teacher: BlockGraph, block_plan: BlockPlan, factor: float, constraints: Constraints) -> BlockPlan:
+    """The same blocks, not split, in layers that are this much wider, as far as that is worth having."""
+    widths = widths_for(teacher, block_plan.paths, False, constraints)
+    plans = [plan_block(teacher, block_plan.paths, width) for width in widths]
+    wider = next((each for each in plans if sum(each.widths) >= factor * sum(block_plan.widths)), plans[-1])
+    return replace(wider, reads=block_plan.reads)
+
+
 def widths_for(teacher: BlockGraph, paths: tuple[str, ...], split: bool, constraints: Constraints) -> Iterator[int]:
     """The widths worth having, up to every hidden channel of the teacher and the whole input."""
     first_block = teacher.block(paths[0])

@@ -22,16 +22,15 @@ class Pixels:
 
     def of_batch(self, number: int, maps: Tensor, conv: nn.Conv2d | None = None) -> Tensor:
         """The chosen pixels of one batch or, with `conv`, the patches that it reads there, tap after tap."""
-        kernel, stride, dilation, padding = ((1, 1), (1, 1), (1, 1), (0, 0))
+        kernel, stride, dilation = ((1, 1),) * 3
         if conv is not None:
-            kernel, stride, dilation, padding = map(pair, (conv.kernel_size, conv.stride, conv.dilation, conv.padding))
+            kernel, stride, dilation = map(pair, (conv.kernel_size, conv.stride, conv.dilation))
+            if any(padding := conv._reversed_padding_repeated_twice):
+                maps = F.pad(maps, padding, conv.padding_mode.replace("zeros", "constant"))
         chosen = self.chosen[number].to(maps.device)[:, None, None]
-        width = math.ceil(maps.shape[3] / stride[1])
+        width = math.ceil((maps.shape[3] - dilation[1] * (kernel[1] - 1)) / stride[1])
         ys = chosen // width * stride[0] + torch.arange(kernel[0], device=maps.device)[:, None] * dilation[0]
         xs = chosen % width * stride[1] + torch.arange(kernel[1], device=maps.device) * dilation[1]
-        if conv is not None and any(padding):
-            mode = conv.padding_mode.replace("zeros", "constant")
-            maps = F.pad(maps, (padding[1], padding[1], padding[0], padding[0]), mode)
         picked = maps.movedim(1, -1).flatten(1, 2).index_select(1, (ys * maps.shape[3] + xs).flatten())
         return picked.view(len(maps) * len(chosen), -1)
 

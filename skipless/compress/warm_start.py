@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from skipless import ranks
 from skipless.compress.activations import ActivationPair, between
-from skipless.compress.allocation import Constraints, best_plan, even_plan
+from skipless.compress.allocation import Constraints, best_plan, even_plan, widened
 from skipless.compress.calibration import check_enough
 from skipless.compress.candidates import Candidates, FitSettings
 from skipless.compress.error_curves import error_curves
@@ -41,8 +41,12 @@ def warm_start(
     constraints: Constraints,
     batches: list[Tensor],
     report: Callable[[float], None] = lambda _: None,
+    spare_width: float = 0.0,
 ) -> tuple[Plan, nn.Module]:
-    """Measure the blocks' errors, plan by them, and fit the plan. `report` gets the share done."""
+    """Measure the blocks' errors, plan by them, and fit the plan. `report` gets the share done.
+
+    The hidden layers get `spare_width` more than the budget allows, for a later choice among their channels.
+    """
     check_enough(batches)
     if not teacher.nodes:
         return [], teacher.with_blocks({})
@@ -51,7 +55,7 @@ def warm_start(
     plan = ranks.first(best_plan(teacher, budget, constraints, error_curves(teacher, even, batches, fisher)))
     return fitted(
         teacher,
-        plan,
+        [widened(teacher, block_plan, 1 + spare_width, constraints) for block_plan in plan] if spare_width else plan,
         batches,
         fisher,
         SMALL_MODEL_FIT if teacher.cost.macs <= SMALL_MODEL_MACS else DEFAULT_FIT,

@@ -13,7 +13,12 @@ class ResidualDistillation(MethodCallback, residual_distillation.ResidualDistill
 
 @dataclass(eq=False)
 class PhaseOut(MethodCallback, phase_out.PhaseOut):
-    """Fades each skip out over the run."""
+    """Fades each block into a plain one over the run."""
+
+
+@dataclass(eq=False)
+class PublishedPhaseOut(MethodCallback, phase_out.PublishedPhaseOut):
+    """Fades each skip out, and keeps the network's own layers."""
 
 
 @dataclass(eq=False)

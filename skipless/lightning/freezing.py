@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import nn
 
 from skipless.errors import InputError
-from skipless.methods.base import Decision
 from skipless.methods.runner import MethodRunner
 from skipless.nn.blocks import PlainBlock
 from skipless.nn.fading import Fade
@@ -40,7 +39,7 @@ def freeze_like(original: nn.Module, student: nn.Module) -> None:
 
 def check_freezing(original: nn.Module, student: nn.Module, method: MethodRunner) -> None:
     """Raise if a student like this one could not leave alone just what is frozen, and still be of use."""
-    keeper = method.decider(Decision.SKIPS)
+    keeper = method.keeper
     for block in _rebuilt(original, student):
         name = block.path or "the network's blocks"
         if len(block.norms_learn) > 1 or len(block.others_learn) > 1:

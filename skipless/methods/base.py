@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from skipless.compress.allocation import Constraints
+from skipless.compress.plan import Plan
 from skipless.errors import InputError
 from skipless.methods.reparameterize import normalised
 from skipless.methods.teacher_runner import BlockMap, ForwardPair
@@ -103,6 +104,22 @@ class Method:
         """For Decision.SKIPS: the student, with the weights of `source`."""
         raise NotImplementedError
 
+    def fades_to_warm_start(self) -> bool:
+        """For Decision.SKIPS: whether, from trained weights, `around` makes the student in the place of `start`."""
+        return False
+
+    def around(self, source: BlockGraph, plan: Plan, fitted: nn.Module) -> nn.Module:
+        """The student, made of `source` and its warm start."""
+        raise NotImplementedError
+
+    def wants_teacher(self) -> bool:
+        """Whether a warm start learns by the default's loss, if no other method brings a teacher."""
+        return False
+
+    def suits_muon(self) -> bool:
+        """Whether a warm start can train in eval mode, by StandardisedMuon."""
+        return True
+
     def reparameterize_conv(self, conv: nn.Conv2d, warm: bool) -> Unit:
         """What a block's convolution trains as."""
         return normalised(conv, warm)
@@ -161,6 +178,16 @@ class Method:
     def is_scheduled(self) -> bool:
         """Whether it needs to know how much of the run is done."""
         return False
+
+
+@dataclass(eq=False, kw_only=True)
+class TeacherlessMethod(Method):
+    """Its paper has no teacher. From trained weights it gets one all the same, unless it is to be as `published`."""
+
+    published: bool = False
+
+    def wants_teacher(self) -> bool:
+        return not self.published
 
 
 @dataclass(eq=False)

@@ -18,7 +18,7 @@ Spec = tuple[str, dict[str, Any]]  # A method's name and options.
 
 def combine(*methods: Method | MethodRunner) -> MethodRunner:
     """What runs copies of these methods as one. They are left as they are."""
-    given = (each for method in methods for each in (method.methods if isinstance(method, MethodRunner) else [method]))
+    given = (each for method in methods for each in (method.given if isinstance(method, MethodRunner) else [method]))
     parts = sorted(map(replace, given), key=lambda part: part.name)
     for one, other in itertools.combinations(parts, 2):
         if one.name == other.name:
@@ -51,7 +51,7 @@ def from_names(names: Iterable[str], **shared: Any) -> MethodRunner:
 
 
 def as_specs(method: MethodRunner) -> list[Spec]:
-    return [(part.name, part.options()) for part in method.methods]
+    return [(part.name, part.options()) for part in method.given]
 
 
 def _agreed(option: str, default: Any, parts: list[Any]) -> Any:

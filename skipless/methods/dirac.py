@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from skipless.methods.base import Decision, Method
+from skipless.methods.base import Decision, TeacherlessMethod
 from skipless.nn.blocks import Unit
 from skipless.nn.dirac import DiracConv2d
 from skipless.nn.norms import new_norm, with_norm
 
 
 @dataclass(eq=False, kw_only=True)
-class Dirac(Method):
+class Dirac(TeacherlessMethod):
     name = "dirac"
     decides = frozenset({Decision.KERNELS})
 

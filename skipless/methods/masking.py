@@ -33,6 +33,9 @@ class MagnitudePruning(PruningMethod):
                 f"{self.name} cannot have begin={self.begin:g} and until={self.until:g}. Give a later until."
             )
 
+    def suits_muon(self) -> bool:
+        return False  # Its steps mix a layer's weights, which a mask would then cut apart.
+
     def after_attach(self, context: MethodContext, watched: Collection[str]) -> None:
         self.find_layers(context, watched)
         layers = [layer for layer in context.student.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]

@@ -1,14 +1,19 @@
-"""Phasing out (Monti, Tootoonian and Cao, 2018): a block computes `F(x) + (1 − α)·x`, and α is driven to 1."""
+"""Phasing out (Monti, Tootoonian and Cao, 2018): a block computes `F(x) + (1 − α)·x`, and α is driven to 1.
+
+A trained branch is useless without its skip, so from trained weights α leads from the whole block to its warm start.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from skipless.compress.plan import Plan
 from skipless.errors import InputError
-from skipless.methods.base import NotNegative, Share, Terms
+from skipless.methods.base import NotNegative, Share, TeacherlessMethod, Terms
 from skipless.methods.fading import Fading
 from skipless.nn.fading import Fade
 from skipless.rewrite.block_graph import BlockGraph
@@ -17,7 +22,7 @@ SNAP = 0.99  # An α that gets this far is 1 from then on.
 
 
 @dataclass(eq=False, kw_only=True)
-class PhaseOut(Fading):
+class PhaseOut(Fading, TeacherlessMethod):
     """With `multiplier`, α descends `L + λ·(α − 1) + damping/2·(α − 1)²` and the schedule is only its deadline."""
 
     name = "phase-out"
@@ -40,10 +45,19 @@ class PhaseOut(Fading):
             raise InputError("phase-out cannot go block by block with one α for the network. Give per='block'.")
 
     def start(self, source: BlockGraph) -> nn.Module:
+        return self.faded(source, self._fades())
+
+    def fades_to_warm_start(self) -> bool:
+        return not self.published
+
+    def around(self, source: BlockGraph, plan: Plan, fitted: nn.Module) -> nn.Module:
+        return self.cross_faded(source, plan, fitted, self._fades())
+
+    def _fades(self) -> Callable[[int], Fade]:
         shared = Fade(1, self.multiplier)
         if self.per == "network":
-            return self.faded(source, lambda _: shared)
-        return self.faded(source, lambda channels: Fade(channels if self.per == "channel" else 1, self.multiplier))
+            return lambda _: shared
+        return lambda channels: Fade(channels if self.per == "channel" else 1, self.multiplier)
 
     def deadline(self, position: int) -> float:
         done = min(1.0, max(0.0, (self.progress - self.begin) / (self.until - self.begin)))
@@ -71,3 +85,12 @@ class PhaseOut(Fading):
 
     def _multipliers(self) -> Tensor:
         return torch.cat([fade.multiplier for fade in self.fades])
+
+
+@dataclass(eq=False, kw_only=True)
+class PublishedPhaseOut(PhaseOut):
+    """The option under a name of its own, for the command line."""
+
+    name = "published-phase-out"
+
+    published: bool = True

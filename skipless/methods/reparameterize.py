@@ -31,6 +31,13 @@ def reparameterize(student: nn.Module, reparameterize_conv: Callable[[nn.Conv2d,
             block.skip.mix, block.skip_norm = normalised(block.skip.mix, warm)  # type: ignore[assignment]
 
 
+def add_biases(student: nn.Module) -> None:
+    """Where BatchNorm's statistics stand still, it takes a bias to keep a layer's mean in place as its kernel moves."""
+    for block in (block for block in student.modules() if isinstance(block, PlainBlock)):
+        for conv in (conv for conv in block.modules() if isinstance(conv, nn.Conv2d) and conv.bias is None):
+            conv.bias = nn.Parameter(conv.weight.new_zeros(conv.out_channels))
+
+
 def reinitialise(student: nn.Module) -> None:
     """Draw new weights for every layer that learns."""
     for module in student.modules():

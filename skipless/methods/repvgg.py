@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from torch import nn
 
 from skipless.errors import InputError
-from skipless.methods.base import Decision, Method
+from skipless.methods.base import Decision, TeacherlessMethod
 from skipless.nn.blocks import Unit
 from skipless.nn.branches import Branches, MergedBranches
 from skipless.nn.norms import new_norm, with_norm
 
 
 @dataclass(eq=False, kw_only=True)
-class RepVGG(Method):
+class RepVGG(TeacherlessMethod):
     name = "repvgg"
     decides = frozenset({Decision.KERNELS})
 
@@ -23,6 +23,9 @@ class RepVGG(Method):
         super().check()
         if self.merged and self.quantisable:
             raise InputError(f"{self.name} cannot be both merged and quantisable. Keep one.")
+
+    def suits_muon(self) -> bool:
+        return not (self.merged or self.quantisable)  # Their branches have no outputs of their own to measure.
 
     def reparameterize_conv(self, conv: nn.Conv2d, warm: bool) -> Unit:
         if conv.kernel_size == (1, 1):

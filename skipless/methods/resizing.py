@@ -1,8 +1,9 @@
 """Neural Rejuvenation (Qiao et al., 2019) and its relatives: score the channels, drop the weak, spend what is freed."""
 
 import math
+from collections import deque
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from skipless import ranks
 from skipless.compress.allocation import peak_allowed
+from skipless.compress.refitting import refitting_readers
 from skipless.compress.resizer import NEW_GAMMA, Change
 from skipless.compress.widths import Measure, WidthAllocator
 from skipless.errors import InputError
@@ -24,9 +26,10 @@ from skipless.methods.pruning import PruningMethod
 from skipless.progress import log
 
 CHECKS = 30  # Of the utilisation, before a deadline.
-FADING = 0.5  # The share of the time to a deadline in which the weakest channels are faded out.
 PUBLISHED_FALL = 0.01  # Δr
 SCANNED_IMAGES = 32
+RECENT_IMAGES, RECENT_VALUES = 1024, 12_000_000  # The latest inputs, on which a resize is refitted.
+WARM_SURVIVORS = 0.9  # Of the budget, by default: a warm start has no dead channels to give up.
 
 Score = Literal["gamma", "l1", "gradient"]
 Penalty = Literal["adaptive", "even", "cost", "none"]
@@ -45,7 +48,7 @@ class NeuralRejuvenation(PruningMethod):
     regrowth: Regrowth = "widen"
     strength: NotNegative = 5e-5  # λ, or Δλ if the penalty is adaptive.
     measure: Measure = "macs"
-    threshold: Positive | None = None  # The share of the original cost that survives; by default half the budget.
+    threshold: Positive | None = None  # The share of the original cost that survives.
     by: Deadline = 1 / 3
     rounds: Rounds = 1
     rescale: bool = True
@@ -79,8 +82,8 @@ class NeuralRejuvenation(PruningMethod):
         self.allocator = WidthAllocator(
             self.channels, source.cost, context.budget, peak, self.measure, context.constraints
         )
-        self.goal = self._goal()
-        self.input: Tensor | None = None  # The latest, for the sensitivity scan.
+        self.goal = self._goal(WARM_SURVIVORS if context.warm else 0.5)
+        self.recent: deque[Tensor] = deque()
         self.notes = {"round": 0, "survivors": self.resizer.widths(), "utilisation": 1.0} | self._new_round()
         for layer in self.resizer.layers if context.warm else ():
             if layer.scalable:  # Read by weights of equal length, a channel's γ is its effect.
@@ -89,9 +92,16 @@ class NeuralRejuvenation(PruningMethod):
 
     def watch(self) -> AbstractContextManager[Any]:
         def note(_: Any, args: tuple[Any, ...]) -> None:
-            self.input = args[0][:SCANNED_IMAGES].detach().clone() if args else None
+            if not (args and len(x := args[0]) and torch.is_grad_enabled()):
+                return
+            room = max(1, min(RECENT_IMAGES, RECENT_VALUES // x[0].numel()))
+            if self.recent and self.recent[0].shape[1:] != x.shape[1:]:
+                self.recent.clear()
+            self.recent.append(x[:room].detach().clone())
+            while sum(map(len, self.recent)) > room:
+                self.recent.popleft()
 
-        return self.resizer.network.register_forward_pre_hook(note) if self.score == "l1" else super().watch()
+        return super().watch() if self._done else self.resizer.network.register_forward_pre_hook(note)
 
     def penalty_loss(self) -> Terms:
         if self.penalty == "none" or self._done:
@@ -106,9 +116,7 @@ class NeuralRejuvenation(PruningMethod):
             self.resizer.keep_apart(notes["survivors"])
         if self._done:
             return False
-        if self.by is not None and self.score == "gamma" and notes["staying"]:
-            self._fade()
-        reached, notes["stepped"] = False, self.progress
+        reached = False
         if self.score == "gamma" and not 0 <= self.progress - notes["checked"] < self._interval - 1e-9:
             reached = self._look()
         while not self._done and (reached or self.progress >= self._deadline - 1e-9):
@@ -158,7 +166,7 @@ class NeuralRejuvenation(PruningMethod):
         """Δt, as a share of the run."""
         return 1 / (self.epochs or 100) if self.by is None else self.by / self.rounds / CHECKS
 
-    def _goal(self) -> float:
+    def _goal(self, usual: float) -> float:
         """The share of the original cost that survives."""
         allocator, floors = self.allocator, self.allocator.floors()
         if not allocator.fits(allocator.aligned(floors)):
@@ -173,12 +181,11 @@ class NeuralRejuvenation(PruningMethod):
             raise InputError(
                 f"{self.name} cannot work to threshold={self.threshold:g}: {cause}. The nearest is {nearest:g}."
             )
-        return (self.threshold or max(least, most / 2)) if self.regrowth == "widen" else allocator.budget
+        return (self.threshold or max(least, usual * most)) if self.regrowth == "widen" else allocator.budget
 
     def _new_round(self) -> dict[str, Any]:
         strength = 0.0 if self.penalty == "adaptive" else self.strength
-        when = dict.fromkeys(("checked", "stepped"), self.progress)
-        return {"strength": strength, "prices": self._prices(self.resizer.widths()), "staying": [], **when}
+        return {"strength": strength, "prices": self._prices(self.resizer.widths()), "checked": self.progress}
 
     def _prices(self, widths: list[int]) -> list[float]:
         """The penalty's weight on each layer. MorphNet's is the cost of a channel."""
@@ -204,27 +211,18 @@ class NeuralRejuvenation(PruningMethod):
         if self.penalty == "adaptive" and notes["utilisation"] - utilisation < wanted:
             notes["strength"] += self.strength
         notes |= {"checked": self.progress, "utilisation": utilisation, "prices": self._prices(live)}
-        if self.by is not None and self._deadline - self.progress <= FADING * self.by / self.rounds:
-            notes["staying"] = allocator.strongest(scores, self.goal)
         # One that only prunes gives its penalty all the time, though it may be within the budget from the start.
         return allocator.share(live) <= self.goal and (self.by is None or self.regrowth == "widen")
-
-    def _fade(self) -> None:
-        """A short run's penalty kills too few channels, so the weakest are brought to zero by the deadline."""
-        left, before = (self._deadline - progress for progress in (self.progress, self.notes["stepped"]))
-        factor = min(1.0, left / before) if left > 0 and before > 0 else 0.0
-        for layer, count, score in zip(self.resizer.layers, self.notes["staying"], self._scores(), strict=True):
-            self.resizer.scale(layer, torch.full_like(score, factor).index_fill(0, score.topk(count).indices, 1), False)
 
     @torch.no_grad()
     def _resize(self, optimisers: Sequence[Optimizer], share: float) -> None:
         allocator, resizer, before, scores = self.allocator, self.resizer, self.resizer.widths(), self._scores()
+        x = torch.cat([*self.recent]).to(resizer.weight(resizer.layers[0].members[0])) if self.recent else None
         with ranks.together():  # Their batches and BatchNorm statistics differ.
             worth = scores
-            if self.input is not None:
-                worth = list(
-                    map(torch.div, scanned(resizer, scores, self.input), self._channel_costs(before), strict=True)
-                )
+            if self.score == "l1" and x is not None:
+                harms = scanned(resizer, scores, x[-SCANNED_IMAGES:])
+                worth = list(map(torch.div, harms, self._channel_costs(before), strict=True))
             scores, worth = ranks.first([[each.cpu() for each in part] for part in (scores, worth)])
             speaks = not ranks.own()
         alive = [
@@ -241,7 +239,13 @@ class NeuralRejuvenation(PruningMethod):
                 gamma = resizer.weight(layer.norm).abs()
                 resizer.scale(layer, (NEW_GAMMA / gamma).clamp(1, 1e4).where(score.to(gamma.device) >= DEAD, 1))
         kept = [score.topk(count).indices.sort().values for score, count in zip(scores, counts, strict=True)]
-        resizer.resize(list(map(Change, kept, widths, strict=True)), optimisers, self.notes["round"])
+        rows = {layer.members[0]: each for layer, each in zip(resizer.layers, kept, strict=True)}
+        read = widths if self.cross == "connected" else counts  # The refit may lean on new channels only then.
+        with ranks.together(), nullcontext() if x is None or counts == before else refitting_readers(resizer, x, rows):
+            resizer.resize(list(map(Change, kept, read, strict=True)), optimisers, self.notes["round"])
+        if read != widths:
+            grown = [Change(torch.arange(count), width) for count, width in zip(counts, widths, strict=True)]
+            resizer.resize(grown, optimisers, self.notes["round"])
         self.notes |= {"survivors": counts, "utilisation": 1.0}
         if self.cross == "cross-attention":
             resizer.attend(counts)

@@ -18,37 +18,44 @@ from skipless.compress.plan import as_stored, blank_student, from_stored, writte
 from skipless.compress.warm_start import dynamic_ops_to_freeze, warm_start
 from skipless.errors import InputError
 from skipless.methods.base import Decision, DistillationMethod, Method, MethodContext, Terms
-from skipless.methods.reparameterize import calibrate_batch_norm, reinitialise, reparameterize
+from skipless.methods.reparameterize import add_biases, calibrate_batch_norm, reinitialise, reparameterize
+from skipless.methods.residual_distillation import ResidualDistillation
 from skipless.methods.starts import chain_student, cut_student
 from skipless.methods.teacher_runner import TeacherRunner
 from skipless.nn.copying import standard_copy
-from skipless.nn.fading import FadingBlock
+from skipless.nn.fading import CrossFade, FadingBlock
 from skipless.nn.folding import folded_copy
 from skipless.nn.gradients import safe_gradients
 from skipless.nn.modes import looks_untrained
 from skipless.nn.nonlinearities import Gate
 from skipless.progress import log
 from skipless.rewrite.block_graph import BlockGraph, extract_blocks, no_skips
+from skipless.serialization import migrations
 
 UNTRAINED = (
     "The teacher is untrained: its BatchNorm layers have seen no data. Load trained weights before fitting or "
     "resuming, or give the callback weights=FILE or teacher=NETWORK."
 )
 STATISTICS_BATCHES = 16
+SPARE_WIDTH = 0.25  # A warm start that is to be resized has layers wider by this share.
 
 
 class MethodRunner:
     """Calls the hooks of one or several methods, which `combine` has checked against each other."""
 
     def __init__(self, methods: list[Method], budget: float, init: str) -> None:
-        self.methods, self.budget, self.init = methods, budget, init
+        self.given, self.budget, self.init = methods, budget, init
+        self._guide = ResidualDistillation()
+        # Whether a warm start learns by the default's loss, as none of the methods brings a teacher.
+        self.guided = any(method.wants_teacher() for method in methods) and not _any_distills(methods)
+        self._own_layers = False  # A stored student has them, though a new one would not.
         self.turn = 0  # The losses taken so far.
         self.epochs: float | None = None  # The run's length, where it is known in epochs.
         self.extras = nn.ModuleList()  # Trained beside the network, and not part of the result.
         self.plan: list[dict[str, Any]] = []  # As it is stored.
         self.logits: bool | None = None  # Whether the outputs are logits; None goes by whether there are labels.
         self.constraints, self.drop_gates = Constraints(), False
-        self.bare = False  # Leave a warm start's blocks without BatchNorm, for an optimiser that needs none.
+        self.bare = False  # A warm start trains in eval mode, with only the BatchNorm layers that a method asks for.
         self.freeze: Callable[[nn.Module], Any] | None = None  # Sets which of a new student's weights may change.
         self._from_teacher = self._padded = self._teacher_untrained = False
         self.terms: Terms = {}  # Of the latest loss, without their gradients.
@@ -56,11 +63,25 @@ class MethodRunner:
         self.has_skips = False  # The student has, for good.
         self._teacher_runner: TeacherRunner | None = None
         self._guard: Any = nullcontext()
-        keeper = "`init='dirac'`" if init == "dirac" else getattr(self.decider(Decision.SKIPS), "name", None)
+        if init != "auto" or not any(method.fades_to_warm_start() for method in methods):
+            self._check_budget()
+
+    def _check_budget(self) -> None:
+        keeper = "`init='dirac'`" if self.init == "dirac" else getattr(self.keeper, "name", None)
         if keeper and self.first_budget < 1:
             raise InputError(
-                f"{keeper} keeps the network's layers, so a budget of {budget:g} is too low. Give at least 1."
+                f"{keeper} keeps the network's layers, so a budget of {self.budget:g} is too low. Give at least 1."
             )
+
+    @property
+    def methods(self) -> list[Method]:
+        return [*self.given, self._guide] if self.guided and self.warm else self.given
+
+    @property
+    def keeper(self) -> Method | None:
+        """The method that keeps the network's own layers, where others would start from narrowed ones."""
+        decider = self.decider(Decision.SKIPS)
+        return None if decider and decider.fades_to_warm_start() and self.warm and not self._own_layers else decider
 
     @property
     def warm(self) -> bool:
@@ -68,11 +89,11 @@ class MethodRunner:
 
     @property
     def names(self) -> list[str]:
-        return [method.name for method in self.methods]
+        return [method.name for method in self.given]
 
     @property
     def distills(self) -> bool:
-        return any(isinstance(method, DistillationMethod) for method in self.methods)
+        return _any_distills(self.methods)
 
     @property
     def matches_blocks(self) -> bool:
@@ -93,11 +114,16 @@ class MethodRunner:
     @property
     def first_budget(self) -> float:
         """Of the student as it starts."""
-        return max(1.0, self.budget) if self.resized else self.budget
+        return max(1.0, self.budget) if self.resized and not self._spares else self.budget
+
+    @property
+    def _spares(self) -> bool:
+        """Whether it resizes a warm start, which is planned for the budget and has channels to spare."""
+        return self.resized and self.warm and self.keeper is None and not self.keeps_skips
 
     @property
     def can_be_bare(self) -> bool:
-        return self.warm and not (self.decider(Decision.SKIPS) or self.decider(Decision.KERNELS))
+        return self.warm and self.distills and not self.keeper and all(method.suits_muon() for method in self.methods)
 
     def decider(self, decision: Decision) -> Method | None:
         return next((method for method in self.methods if decision in method.decides), None)
@@ -112,7 +138,8 @@ class MethodRunner:
         if self.init == "auto":
             self.init = "random" if untrained and not (self.distills and self.first_budget < 1) else "teacher"
             log.info("skipless: the network looks %s, so init=%r.", "untrained" if untrained else "trained", self.init)
-        self._from_teacher = self.warm and (untrained or (self.matches_blocks and self.decider(Decision.SKIPS) is None))
+            self._check_budget()
+        self._from_teacher = self.warm and (untrained or (self.matches_blocks and self.keeper is None))
         first = next(batches := iter(inputs), None)
         if first is None:
             raise InputError("There are no inputs to prepare the network on. Give at least one batch.")
@@ -127,12 +154,16 @@ class MethodRunner:
     def layout(self) -> dict[str, Any]:
         """What `prepare` decided and how far the run is, in plain values, to be stored with the weights."""
         facts = {"from_teacher": self._from_teacher, "padded": self._padded, "turn": self.turn}
+        facts |= {"guided": self.guided, "bare": self.bare}
         return {"init": self.init, "plan": self.plan, "parts": self.states(), **facts}
 
     def recall(self, layout: dict[str, Any]) -> None:
+        layout = migrations.layout(layout)
         self.init, self.plan, self.turn = layout["init"], layout["plan"], layout["turn"]
         self._from_teacher, self._padded = layout["from_teacher"], layout["padded"]
-        self._recalled = layout.get("parts", {})
+        self._recalled, self.guided, self._own_layers = layout["parts"], layout["guided"], not self.plan
+        had_muon = self.bare and not (self.decider(Decision.SKIPS) or self.decider(Decision.KERNELS))
+        self.bare = had_muon if layout["bare"] is None else layout["bare"]
 
     def states(self) -> dict[str, dict[str, Any]]:
         """The part of the layout that changes in training, such as the widths."""
@@ -158,15 +189,18 @@ class MethodRunner:
     ) -> nn.Module:
         """`prepare` for networks that are already taken apart; without `inputs`, `restore`."""
         batches = calibration_batches(source, inputs) if self.warm and inputs is not None else []
-        narrows = self.decider(Decision.SKIPS) is None and bool(batches or self.plan or self.first_budget < 1)
+        self.guided &= bool(source.nodes)
+        narrows = self.keeper is None and bool(batches or self.plan or self.first_budget < 1)
         source = freeze_dynamic_ops(
             source, batches, dynamic_ops_to_freeze(self.drop_gates) if narrows else (Gate,) * self.drop_gates
         )
         student = self._start(source, batches, report)
         if not self.warm and not looks_untrained(source.model):
             reinitialise(student)
-        if not (self.warm and self.bare):
+        if not (self.warm and self.bare) or self.decider(Decision.KERNELS):
             reparameterize(student, self._reparameterizer().reparameterize_conv, self.warm)
+            if self.bare:
+                add_biases(student)
             calibrate_batch_norm(student, [x.to(source.dtype) for x in batches[:STATISTICS_BATCHES]])
         return self._attached(student, source, teacher)
 
@@ -200,9 +234,12 @@ class MethodRunner:
                 stack.enter_context(method.watch())
             yield
 
+    def penalties(self) -> Terms:
+        return {name: term for method in self.methods for name, term in method.penalty_loss().items()}
+
     def loss(self, labels: Tensor | None = None) -> Tensor:
         """The method's own terms for the passes that were just watched."""
-        terms = {name: term for method in self.methods for name, term in method.penalty_loss().items()}
+        terms = self.penalties()
         if self._teacher_runner is not None:
             if self._teacher_untrained:
                 raise InputError(UNTRAINED)
@@ -304,24 +341,29 @@ class MethodRunner:
         return student.to(dtype)
 
     def _start(self, source: BlockGraph, batches: list[Tensor], report: Callable[[float], None]) -> nn.Module:
-        keeper, budget = self.decider(Decision.SKIPS), self.first_budget
+        fader, budget = self.decider(Decision.SKIPS), self.first_budget
         if not source.nodes and source.original is None:
-            changes_kernels = self.decider(Decision.KERNELS) or all(method.accepts_plain for method in self.methods)
-            if not changes_kernels or (keeper and keeper.is_scheduled()):
+            changes_kernels = self.decider(Decision.KERNELS) or all(method.accepts_plain for method in self.given)
+            if not changes_kernels or (fader and fader.is_scheduled()):
                 raise no_skips(type(source.model).__name__)
             if budget < 1:
                 raise InputError("A network without skips keeps its layers. Give a budget of at least 1.")
             return chain_student(source)
-        if keeper is not None:
-            return keeper.start(source)
+        if self.keeper is not None:
+            return self.keeper.start(source)
+        student = self._plain_start(source, batches, report)
+        return student if fader is None else fader.around(source, from_stored(self.plan, source), student)
+
+    def _plain_start(self, source: BlockGraph, batches: list[Tensor], report: Callable[[float], None]) -> nn.Module:
+        budget = self.first_budget
+        # Groups would tie the widths that resizing changes.
+        constraints = replace(self.constraints, splits=self.constraints.splits and not self.resized)
         if batches:
-            # Groups would tie the widths that resizing changes.
-            constraints = replace(self.constraints, splits=self.constraints.splits and not self.resized)
-            plan, student = warm_start(source, budget, constraints, batches, report)
+            plan, student = warm_start(source, budget, constraints, batches, report, SPARE_WIDTH * self._spares)
             self.plan = as_stored(plan)
             return student
         if budget < 1 and not self.plan:
-            self.plan = as_stored(even_plan(source, budget, self.constraints))
+            self.plan = as_stored(even_plan(source, budget, constraints))
         return blank_student(source, from_stored(self.plan, source)) if self.plan else cut_student(source, self._padded)
 
     def _reparameterizer(self) -> Method:
@@ -331,8 +373,12 @@ class MethodRunner:
         return self.decider(Decision.KERNELS) or self.decider(Decision.SKIPS) or next(own_kernels, self.methods[0])
 
 
+def _any_distills(methods: list[Method]) -> bool:
+    return any(isinstance(method, DistillationMethod) for method in methods)
+
+
 def _skips_left(network: nn.Module) -> str | None:
-    fades = [block.fade for block in network.modules() if isinstance(block, FadingBlock)]
+    fades = [block.fade for block in network.modules() if isinstance(block, FadingBlock | CrossFade)]
     if left := [fade for fade in fades if not fade.done]:
         return (
             f"The network is not plain yet: {len(left)} of its {len(fades)} skips remain (α is as low as "

@@ -38,12 +38,6 @@ class Shortcut(nn.Module):
         """Whether it has learnt weights, as the identity and zero padding do not."""
         return bool(self.bias.any() or ((self.matrix != 0) & (self.matrix != 1)).any())
 
-    def fix(self) -> None:
-        """Turn its weights into constants."""
-        for name, parameter in list(self.mix.named_parameters()):
-            delattr(self.mix, name)
-            self.mix.register_buffer(name, parameter.detach(), persistent=False)
-
     def resample(self, x: Tensor) -> Tensor:
         if self.stride == (1, 1):
             return x
@@ -52,6 +46,14 @@ class Shortcut(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.mix(self.resample(x)) if self.mixes else self.resample(x)
+
+
+def fix(module: nn.Module, persistent: bool) -> None:
+    """Turn its weights into constants, which a state dict holds if they are `persistent`."""
+    for layer in module.modules():
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            delattr(layer, name)
+            layer.register_buffer(name, parameter.detach(), persistent)
 
 
 class ResidualBlock(nn.Module):

@@ -49,10 +49,10 @@ class Branches(Foldable):
         dense = self.dense
         terms = [
             _through(self.dense_norm, dense.weight, bias_of(dense)),
-            _through(self.pointwise_norm, centred(self.pointwise.weight, dense.kernel_size), bias_of(dense)),
+            _through(self.pointwise_norm, centred(self.pointwise.weight, dense.kernel_size), bias_of(self.pointwise)),
         ]
         if self.identity is not None:
-            terms.append(_through(self.identity, identity_kernel(dense), bias_of(dense)))
+            terms.append(_through(self.identity, identity_kernel(dense), torch.zeros_like(bias_of(dense))))
         kernel, bias = _through(self.sum_norm, *(sum(each[1:], each[0]) for each in zip(*terms, strict=True)))
         return conv_with(kernel.to(dense.weight), bias.to(dense.weight), dense, dense.groups)
 

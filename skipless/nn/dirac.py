@@ -40,7 +40,7 @@ class DiracConv2d(nn.Conv2d, Foldable):
         return self.b.view(-1, 1, 1, 1) * direction + self.a.view(-1, 1, 1, 1) * self.delta
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._conv_forward(x, self.kernel(), None)
+        return self._conv_forward(x, self.kernel(), self.bias)
 
     @torch.no_grad()
     def folded(self) -> nn.Conv2d:

@@ -1,13 +1,15 @@
-"""A residual block whose skip fades: `F(x) + (1 − α)·shortcut(x)`."""
+"""Residual blocks that turn plain as α goes from 0 to 1."""
 
 import copy
+from collections.abc import Iterable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from skipless.nn.blocks import PlainBlock, Shortcut
+from skipless.nn.blocks import PlainBlock, Shortcut, fix
 from skipless.nn.convs import folded
-from skipless.nn.folding import Foldable
+from skipless.nn.folding import Foldable, folded_copy
 from skipless.nn.nonlinearities import Nonlinearity, activate
 from skipless.nn.norms import Norm, affine_of
 
@@ -49,12 +51,14 @@ class _Sum(nn.Module):
 
 
 class FadingBlock(_Sum, Foldable):
+    """`F(x) + (1 − α)·shortcut(x)`."""
+
     def __init__(self, branch: PlainBlock, shortcut: Shortcut, last: Nonlinearity, fade: Fade) -> None:
         super().__init__(branch, shortcut, last)
         self.fade = fade
         self.skip_norm: nn.Module = nn.Identity()  # A projection gets a BatchNorm.
         if not shortcut.projects:
-            shortcut.fix()
+            fix(shortcut, persistent=False)
 
     def joined(self, branch: Tensor, shortcut: Tensor) -> Tensor:
         kept = (1 - self.fade.alpha).to(branch.dtype).view(-1, 1, 1)
@@ -75,3 +79,40 @@ class FadingBlock(_Sum, Foldable):
         kept = (1 - self.fade.alpha).expand(mix.out_channels)
         skip.mix, skip.mixes = folded(mix, kept, torch.zeros_like(kept)), True
         return _Sum(branch, skip, self.last)
+
+
+class _Mix(nn.Module):
+    def __init__(self, residual: nn.Module, plain: nn.Module, alpha: Tensor) -> None:
+        super().__init__()
+        self.residual, self.plain = residual, plain
+        self.register_buffer("shares", torch.stack([1 - alpha, alpha])[:, :, None, None])
+
+    def forward(self, x: Tensor) -> Tensor:
+        shares: Tensor = self.shares  # type: ignore[assignment]
+        return self.residual(x) * shares[0] + self.plain(x) * shares[1]
+
+
+class CrossFade(Foldable):
+    """`(1 − α)·residual(x) + α·plain(x)`, where both are good alone. Only the plain side learns."""
+
+    def __init__(self, residual: Iterable[nn.Module], plain: Iterable[nn.Module], fade: Fade) -> None:
+        super().__init__()
+        self.residual, self.plain, self.fade = copy.deepcopy(nn.Sequential(*residual)), nn.Sequential(*plain), fade
+        fix(self.residual, persistent=True)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.residual.eval()
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.fade.done:
+            return self.plain(x)
+        plain, residual = self.plain(x), self.residual(x)
+        return torch.addcmul(residual, plain - residual, self.fade.alpha.to(plain.dtype).view(-1, 1, 1))
+
+    @torch.no_grad()
+    def folded(self) -> nn.Module:
+        """Plain once α is 1. Until then the skips stay, so that no check can miss them."""
+        plain = folded_copy(self.plain)
+        return plain if self.fade.done else _Mix(copy.deepcopy(self.residual), plain, self.fade.alpha)

@@ -37,6 +37,11 @@ def _first_layout(init: str, plan: list[Stored]) -> Stored:
     return {"init": init, "plan": plan, "from_teacher": init == "teacher", "padded": True, "turn": 0}
 
 
+def layout(stored: Stored) -> Stored:
+    """Before format 4 no method had a loss that it did not name, and `bare` followed from the methods."""
+    return {"parts": {}, "guided": False, "bare": None} | stored
+
+
 def block_plan(stored: Stored, convolutions: int) -> Stored:
     """Formats 1 and 2 had one width for a block, and no groups."""
     if "width" not in stored:

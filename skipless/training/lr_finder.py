@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from skipless import ranks
 from skipless.methods.runner import MethodRunner
+from skipless.nn.fading import Fade
 from skipless.nn.precision import autocast_bfloat16
 from skipless.training.clock import Clock
 from skipless.training.loader import TrainLoader
@@ -32,11 +33,14 @@ def find_learning_rate(
     weights, batches = copy.deepcopy(student.state_dict()), (x for x, _ in loader)
     fixed, fresh = next(batches), copy.deepcopy(optimiser.state_dict())
 
+    for fade in (fade for fade in student.modules() if isinstance(fade, Fade)):
+        fade.floor.fill_(1)  # Until α moves, the weights have no part in the loss.
+
     def loss_on(x: Tensor) -> Tensor:
         with autocast_bfloat16(x.device):
             with method.watching(student):
                 student(x)
-            return method.loss()
+            return method.loss() - sum(method.penalties().values())
 
     losses, lr = [loss_on(fixed).item()], FIRST
     for step in itertools.count(1):

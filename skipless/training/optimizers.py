@@ -9,7 +9,7 @@ from pydantic import ConfigDict, with_config
 from torch import nn
 
 from skipless import ranks
-from skipless.methods.base import Decision, NotNegative, Positive, Share, undecayed
+from skipless.methods.base import NotNegative, Positive, Share, undecayed
 from skipless.methods.runner import MethodRunner
 from skipless.training.hardware import best_device
 
@@ -66,9 +66,9 @@ def default_optimizer(method: MethodRunner | None, small: bool, batch: int) -> O
         return published(small, batch)
     if method is None or (method.keeps_skips and not method.warm):
         return OptimizerConfig("sgd", 0.1 * batch / 128, 5e-4 if small else 1e-4)
-    if not method.warm or method.decider(Decision.SKIPS):
+    if not method.warm or method.keeper:
         return OptimizerConfig("adamw", 5e-3 if small else 5e-4, 0.05)
-    if method.can_be_bare:
+    if method.bare:
         return OptimizerConfig("muon")
     # Matched blocks hold a warm start in place; labels and logits alone let large steps undo it.
     return OptimizerConfig("adamw", (1.5e-3 if method.matches_blocks else 1e-4) * (1 if small else 0.1))

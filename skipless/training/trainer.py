@@ -81,7 +81,7 @@ class Trainer:
         lr = live["lr"] if live else self.optimizer_config.lr
         # A few batches of photos have too few pixels in the late layers to tell their correlations.
         batches = [x for x, _ in itertools.islice(self.loader, 6 if small else 4)]
-        optimiser = StandardisedMuon(self.network, batches, lr or 0.0, whitened=small and not live)
+        optimiser = StandardisedMuon(self.network, batches, lr or 0.0, whitened=small)
         held = {parameter for group in optimiser.param_groups for parameter in group["params"]}
         for parameter in self.network.parameters():
             parameter.requires_grad_(parameter in held)
