@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
+from skipless.compress.factoring import FILTERS, GROUP
 from skipless.compress.plan import (
     BlockPlan,
     Plan,
     block_cost,
     gated_levels,
     plan_block,
+    planned_convs,
     starts_depthwise,
     tied_group_size,
     unit_of,
@@ -25,7 +27,8 @@ from skipless.graph.trace import readers, sources
 from skipless.nn.blocks import ResidualBlock
 from skipless.rewrite.block_graph import BlockGraph
 
-STREAM = 1.6  # Between two blocks, so many channels for each hidden one are enough.
+# The channels between two blocks, for each hidden one: what will usually do, and what is tried if that is measured.
+STREAM, STREAMS = 1.6, (1.2, 1.6, 2.2, 1e3)
 
 Shape = tuple[tuple[str, ...], bool]  # The blocks of a group, and whether it is split.
 Curve = tuple[list[int], list[float]]  # Rising widths, and the error that the group adds at each.
@@ -51,6 +54,8 @@ class ErrorCurves:
     extrapolation_penalty: float = (
         0.0  # A curve is surest there; this much error is added for twice those MACs, or for none.
     )
+    factored: Mapping[str, Mapping[int, float]] = field(default_factory=dict)  # What it adds, by the number of filters.
+    streams: Mapping[str, Curve] = field(default_factory=dict)  # What it adds to read only so many channels.
 
     def extrapolation_penalties(self, paths: tuple[str, ...], macs: np.ndarray) -> np.ndarray:
         usual = sum(self.measured_at.get(path, 1) for path in paths)
@@ -201,31 +206,23 @@ def _options(
 ) -> list[list[_Options]]:
     """What can start at each block."""
     starting: dict[str, list[_Options]] = {path: [] for path in teacher.nodes}
-    narrowable = _narrowable(teacher)
+    narrowed = set(narrowable(teacher).values())
     for (paths, split), curve in errors.curves.items():
         if split and not constraints.splits:
             continue
-        groups, costs, widths = list[BlockPlan](), list[tuple[int, int]](), list[int]()
-        for width in widths_for(teacher, paths, split, constraints):
-            block_plan = plan_block(teacher, paths, width, split)
-            if (live := block_cost(teacher, block_plan).peak_activations) > peak and (
-                groups or split or len(paths) > 1
-            ):
-                break
-            if constraints.sram_kib is not None and live > 1024 * constraints.sram_kib:
-                raise _over_sram(paths[0], live, constraints)
-            first_block, wanted = teacher.block(paths[0]), math.ceil(STREAM * max(block_plan.widths, default=1))
-            step = math.lcm(step_for(wanted, constraints), _vector_step(wanted))
-            stream = step * math.ceil(wanted / step)
-            if paths[0] in narrowable.values() and stream < first_block.convs[0].in_channels:
-                block_plan = replace(block_plan, reads=stream)
-            # The next group decides how much this one writes; a neighbour of the same width is assumed.
-            narrow = paths[-1] in narrowable and stream < first_block.convs[-1].out_channels
-            cost = block_cost(teacher, block_plan, stream if narrow else None)
-            groups, costs, widths = [*groups, block_plan], [*costs, (cost.macs, cost.parameters)], [*widths, width]
-        if groups:
-            expected = np.interp(widths, *curve) + errors.extrapolation_penalties(paths, np.array(costs)[:, 0])
-            starting[paths[0]].append(_Options(len(paths), list(groups), expected, np.array(costs) / room))
+        factors = split and all(path in errors.factored for path in paths)
+        streams = STREAMS if paths[0] in errors.streams else (STREAM if paths[0] in narrowed else STREAMS[-1],)
+        for filters, stream in product((None, *FILTERS) if factors else (None,), streams):
+            groups = list(_sizes(teacher, paths, split, filters, stream, constraints, peak))
+            if not groups:
+                continue
+            costs = np.array([_cost_with_stream(teacher, block_plan) for _, block_plan in groups])
+            expected = np.interp([width for width, _ in groups], *curve)
+            expected += errors.extrapolation_penalties(paths, costs[:, 0])
+            expected += sum(errors.factored[path][filters] for path in paths) if filters else 0
+            if paths[0] in errors.streams:
+                expected += np.interp([each.reads or math.inf for _, each in groups], *errors.streams[paths[0]])
+            starting[paths[0]].append(_Options(len(paths), [each for _, each in groups], expected, costs / room))
     for path, error in errors.deleted.items():
         starting[path].append(
             _Options(1, [None], error + errors.extrapolation_penalties((path,), np.zeros(1)), np.zeros((1, 2)))
@@ -233,7 +230,40 @@ def _options(
     return list(starting.values())
 
 
-def _narrowable(teacher: BlockGraph) -> dict[str, str]:
+def _sizes(
+    teacher: BlockGraph,
+    paths: tuple[str, ...],
+    split: bool,
+    filters: int | None,
+    stream: float,
+    constraints: Constraints,
+    peak: float,
+) -> Iterator[tuple[int, BlockPlan]]:
+    """The group in this shape at each width that is within the peak. A lone block always has its narrowest."""
+    inputs = teacher.block(paths[0]).convs[0].in_channels
+    for number, width in enumerate(widths_for(teacher, paths, split, constraints)):
+        if filters and width % (2 * GROUP):
+            continue
+        block_plan = plan_block(teacher, paths, width, split, filters)
+        if (live := block_cost(teacher, block_plan).peak_activations) > peak and (number or split or len(paths) > 1):
+            return
+        if constraints.sram_kib is not None and live > 1024 * constraints.sram_kib:
+            raise _over_sram(paths[0], live, constraints)
+        wanted = math.ceil(stream * max(block_plan.widths, default=1))
+        step = math.lcm(step_for(wanted, constraints), _vector_step(wanted))
+        reads = step * math.ceil(wanted / step)
+        yield width, replace(block_plan, reads=reads if reads < inputs else None)
+
+
+def _cost_with_stream(teacher: BlockGraph, block_plan: BlockPlan) -> tuple[int, int]:
+    """MACs and parameters, less what the block before need not compute, if that is as wide as this one."""
+    cost, first_block = block_cost(teacher, block_plan), teacher.block(block_plan.paths[0])
+    unread = first_block.convs[0].in_channels - block_plan.reads if block_plan.reads else 0
+    saved = unread * math.prod(planned_convs(first_block, block_plan)[-1].weight_shape[1:])
+    return cost.macs - saved * first_block.sizes[0], cost.parameters - saved
+
+
+def narrowable(teacher: BlockGraph) -> dict[str, str]:
     """Each block that may give out fewer channels, with the one block that reads it. Stages end as the teacher's do."""
     pairs = {}
     for stage in teacher.stages():

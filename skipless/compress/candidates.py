@@ -129,7 +129,7 @@ class Candidates:
         encode, decode = source.leading_directions(skipped, self.metric, carries)
         spare = -encode.shape[1] % self.unit + max(0, carries - self.unit * math.ceil(encode.shape[1] / self.unit))
         self.encode, self.decode = F.pad(encode, (0, spare)), F.pad(decode, (0, 0, 0, spare))
-        self.input_mean, self.input_deviation = source.mean, source.gram.diagonal().sqrt()
+        self.input_mean, self.input_covariance = source.mean, source.gram
         self.shift = -source.mean @ self.encode
         self.carried = source.outputs(self.encode, self.shift)  # At the last layer's pixels.
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from skipless.compress.activations import run_in_batches
 from skipless.compress.alternation import refit_hidden_conv
 from skipless.compress.candidates import Candidates, reading_weights
+from skipless.compress.factoring import GROUP, spatial_factors
 from skipless.compress.pixels import as_kernel, as_matrix, features_of
 from skipless.compress.plan import BlockPlan, starts_depthwise, tied_group_size
 from skipless.compress.regression import root_of
@@ -51,7 +52,7 @@ class BlockFitter:
         layer = self._spread() if starts_depthwise(self.first_block) else self._first(own[0])
         candidates.entry = None
         for level in range(1, candidates.depth - 1):
-            layer = self._middle(level, own[level], layer)
+            layer = (self._factored if block_plan.filters else self._middle)(level, own[level], layer)
         last, final = candidates.teacher_conv(candidates.depth - 1), candidates.blocks[-1].nonlinearities[-1]
         prior = self._carrying(layer.decode @ candidates.decode[self.carried], last)
         prior[:, layer.places] += last.weight[:, layer.own].float()
@@ -147,7 +148,9 @@ class BlockFitter:
         )
         spare, region = width - len(weight), linear_region(nonlinearity)
         weight, bias = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, spare)), F.pad(bias, (0, spare))
-        self.convs.append(conv_with(weight, bias, self.first_block.convs[level], self.block_plan.groups[level]))
+        like = self.first_block.convs[level]
+        like = like if like.kernel_size == weight.shape[2:] else None  # The 1×1 of a factored convolution.
+        self.convs.append(conv_with(weight, bias, like, self.block_plan.groups[level]))
         self.nonlinearities.append(reindex(nonlinearity, F.pad(own, (0, width - len(own)), value=-1)))
         decode = F.pad(torch.eye(carries).to(bias) / region.gain, (0, 0, len(own), spare))
         shift = bias.new_full([carries], -region.offset / region.gain)
@@ -191,7 +194,10 @@ class BlockFitter:
             self.candidates.first,
             linear_region(self.first_block.nonlinearities[0]),
         )
-        scale, own = 1 / candidates.input_deviation, torch.arange(first.in_channels, device=self.activations.device)
+        scale, own = (
+            candidates.input_covariance.diagonal().rsqrt(),
+            torch.arange(first.in_channels, device=self.activations.device),
+        )
         carrying, shift = self._carry_rows(0, scale[None], -candidates.input_mean * scale)
         weight = torch.stack([first.weight.float(), carrying], 1).flatten(0, 1)
         self.convs.append(conv_with(weight, torch.stack([bias_of(first).float(), shift], 1).flatten(), first, len(own)))
@@ -224,3 +230,27 @@ class BlockFitter:
                 matrix, bias = self.regression.fit(candidates.targets[level][:, own], as_matrix(weight), rounds)
                 weight = as_kernel(matrix, teacher)
         return self._add(level, torch.cat([weight, carrying]), torch.cat([bias, shift]), own)
+
+    def _factored(self, level: int, own: Tensor, before: _Layer) -> _Layer:
+        """A split convolution as spatial filters and a 1×1. The carries need only the first GROUP of their filters."""
+        candidates, teacher, half = self.candidates, self.candidates.teacher_conv(level), len(self.carried)
+        assert self.block_plan.filters is not None
+        kernel, metric = teacher.weight[own][:, before.own], candidates.hidden_metric(level)[own]
+        own_maps = (maps[:, :half] for maps in self._maps())
+        factors = spatial_factors(kernel, teacher, own_maps, candidates.pixels[level], metric)
+        filters, prior = factors.first(self.block_plan.filters)
+        passing = torch.eye(self.block_plan.filters, GROUP).to(prior)
+        weight = torch.cat([filters, self._carrying(passing.T, teacher).repeat(half // GROUP, 1, 1, 1)])
+        spatial = conv_with(filters, filters.new_zeros(len(filters)), teacher, half // GROUP)
+        filtered = run_in_batches(spatial, (maps[:, :half] for maps in self._maps()))
+        regression = candidates.regression(level, filtered, len(filters), patches=False)
+        rounds = self.fit_settings.rounds(self.first_block.nonlinearities[level])
+        matrix, bias = regression.fit(candidates.targets[level][:, own], prior, rounds)
+        # Centred, the filters' outputs lose nothing to a later rounding.
+        centres = F.pad(regression.mean, (0, len(filters)))
+        self.convs.append(conv_with(weight, -centres, teacher, 2 * half // GROUP))
+        self.nonlinearities.append(None)
+        self.regression, region = None, linear_region(self.first_block.nonlinearities[level])
+        carrying = region.spread * torch.block_diag(*[passing] * (half // GROUP)) @ before.decode[half:]
+        biases = torch.cat([bias + regression.mean @ matrix, region.spread * before.shift + region.centre])
+        return self._add(level, torch.cat([matrix.T, carrying.T])[:, :, None, None], biases, own)

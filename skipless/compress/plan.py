@@ -3,12 +3,13 @@
 import math
 from dataclasses import asdict, dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import TypeAdapter
 from torch import nn
 
+from skipless.compress.factoring import GROUP
 from skipless.graph.cost import Cost
 from skipless.nn.blocks import PlainBlock, ResidualBlock
 from skipless.nn.convs import conv_with, is_depthwise
@@ -28,6 +29,7 @@ class BlockPlan:
     carries: int | None = None  # How many of a hidden layer's channels carry the input, if the shape fixes that.
     reads: int | None = None  # How many channels it takes from the group before, if not all.
     inputs: tuple[int, ...] = ()  # Which of the teacher's those are, once it is fitted.
+    filters: int | None = None  # If a split convolution is factored, the spatial filters for each GROUP of channels.
 
 
 Plan = list[BlockPlan]  # A block that is in no group is deleted.
@@ -77,7 +79,9 @@ def gated_levels(first_block: ResidualBlock) -> set[int]:
     return levels
 
 
-def plan_block(teacher: BlockGraph, paths: tuple[str, ...], width: int, split: bool = False) -> BlockPlan:
+def plan_block(
+    teacher: BlockGraph, paths: tuple[str, ...], width: int, split: bool = False, filters: int | None = None
+) -> BlockPlan:
     """With `split`, a bottleneck's middle convolution has one group of own channels and one of carries."""
     first_block = teacher.block(paths[0])
     if len(first_block.convs) == 1:
@@ -94,22 +98,44 @@ def plan_block(teacher: BlockGraph, paths: tuple[str, ...], width: int, split: b
         widths[0], groups[0] = 2 * first.in_channels, first.in_channels
     if split:
         groups[1] = 2
-    return BlockPlan(paths, tuple(widths[:-1]), tuple(groups), carries)
+    return BlockPlan(paths, tuple(widths[:-1]), tuple(groups), carries, filters=filters)
+
+
+class PlannedConv(NamedTuple):
+    like: nn.Conv2d | None  # Whose kernel size and stride it has; None for a 1×1.
+    inputs: int
+    outputs: int
+    groups: int
+    pixels: int  # In its output.
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.outputs, self.inputs // self.groups, *(self.like.kernel_size if self.like else (1, 1))
+
+
+def planned_convs(first_block: ResidualBlock, block_plan: BlockPlan, writes: int | None = None) -> list[PlannedConv]:
+    like = first_block.convs
+    channels = [block_plan.reads or like[0].in_channels, *block_plan.widths, writes or like[-1].out_channels]
+    sizes = channels[:-1], channels[1:], block_plan.groups, first_block.sizes[1:]
+    convs = list(map(PlannedConv, like, *sizes, strict=True))
+    if block_plan.filters:
+        groups = convs[1].inputs // GROUP
+        between = groups * block_plan.filters
+        convs[1:2] = convs[1]._replace(outputs=between, groups=groups), convs[1]._replace(like=None, inputs=between)
+    return convs
 
 
 def block_cost(teacher: BlockGraph, block_plan: BlockPlan, writes: int | None = None) -> Cost:
     first_block = teacher.block(block_plan.paths[0])
-    channels = _channels(first_block, block_plan, writes)
-    weights = [
-        math.prod(conv.kernel_size) * channels[level] * channels[level + 1] // block_plan.groups[level]
-        for level, conv in enumerate(first_block.convs)
-    ]
-    tensors = [count * size for count, size in zip(channels, first_block.sizes, strict=True)]
+    convs = planned_convs(first_block, block_plan, writes)
+    weights = [math.prod(conv.weight_shape) for conv in convs]
+    tensors = [convs[0].inputs * first_block.sizes[0], *(conv.outputs * conv.pixels for conv in convs)]
     gates = [part for part in first_block.between.modules() if isinstance(part, Gate)]
     return Cost(
-        macs=sum(count * size for count, size in zip(weights, first_block.sizes[1:], strict=True))
-        + sum(g.macs for g in gates),
-        parameters=sum(weights) + sum(channels[1:]) + sum(p.numel() for gate in gates for p in gate.parameters()),
+        macs=sum(count * conv.pixels for count, conv in zip(weights, convs, strict=True)) + sum(g.macs for g in gates),
+        parameters=sum(weights)
+        + sum(conv.outputs for conv in convs)
+        + sum(p.numel() for gate in gates for p in gate.parameters()),
         peak_activations=max(map(sum, pairwise(tensors))),
     )
 
@@ -126,17 +152,14 @@ def blank_student(teacher: BlockGraph, plan: Plan) -> nn.Module:
         if not block_plan.widths:  # One convolution takes in its shortcut at no cost.
             blocks[block_plan.paths[-1]] = exact_block(first_block)
             continue
-        channels, zeros = _channels(first_block, block_plan, writes), first_block.convs[0].weight.new_zeros
-        convs = [
-            conv_with(zeros(outputs, inputs // groups, *conv.kernel_size), zeros(outputs), conv, groups)
-            for conv, groups, (inputs, outputs) in zip(
-                first_block.convs, block_plan.groups, pairwise(channels), strict=True
-            )
-        ]
+        planned, zeros = planned_convs(first_block, block_plan, writes), first_block.convs[0].weight.new_zeros
+        convs = [conv_with(zeros(each.weight_shape), zeros(each.outputs), each.like, each.groups) for each in planned]
         nonlinearities = [*first_block.nonlinearities[:-1], teacher.block(block_plan.paths[-1]).nonlinearities[-1]]
+        if block_plan.filters:
+            nonlinearities.insert(1, None)
         sized = [
-            reindex(nonlinearity, torch.arange(count))
-            for nonlinearity, count in zip(nonlinearities, channels[1:], strict=True)
+            reindex(nonlinearity, torch.arange(each.outputs))
+            for nonlinearity, each in zip(nonlinearities, planned, strict=True)
         ]
         blocks[block_plan.paths[-1]] = PlainBlock.of(convs, sized)
     return teacher.with_blocks(blocks)
@@ -151,11 +174,3 @@ def random_student(teacher: BlockGraph, plan: Plan) -> nn.Module:
             if isinstance(module, nn.Conv2d):
                 module.reset_parameters()
     return network
-
-
-def _channels(first_block: ResidualBlock, block_plan: BlockPlan, writes: int | None) -> list[int]:
-    return [
-        block_plan.reads or first_block.convs[0].in_channels,
-        *block_plan.widths,
-        writes or first_block.convs[-1].out_channels,
-    ]

@@ -15,7 +15,7 @@ from skipless.compress.candidates import Candidates, FitSettings
 from skipless.compress.error_curves import error_curves
 from skipless.compress.fisher import FisherFactors, fisher_factors
 from skipless.compress.fitting import BlockFitter
-from skipless.compress.plan import BlockPlan, Plan
+from skipless.compress.plan import BlockPlan, Plan, planned_convs
 from skipless.nn.blocks import PlainBlock
 from skipless.nn.convs import bias_of, conv_with
 from skipless.nn.nonlinearities import DynamicOp, Gate, Normaliser, reindex
@@ -98,16 +98,14 @@ def _fitted_block(
     fit_settings: FitSettings,
 ) -> tuple[PlainBlock, Tensor | None]:
     first_block = teacher.block(block_plan.paths[0])
-    channels = [first_block.convs[0].in_channels, *block_plan.widths]
     features = max(
-        math.prod(conv.kernel_size) * count // groups
-        for conv, count, groups in zip(first_block.convs, channels, block_plan.groups, strict=True)
+        math.prod(conv.weight_shape[1:]) for conv in planned_convs(first_block, replace(block_plan, reads=None))
     )
     candidates = Candidates(teacher, block_plan.paths, features, activations, fisher, fit_settings)
     activations.teacher.advance(nn.Sequential(*candidates.reference), candidates.observe)
     if candidates.depth == 1:
         return exact_block(first_block), None
-    candidates.propose(max(block_plan.carries or 0, min(channels[0], block_plan.widths[-1])))
+    candidates.propose(max(block_plan.carries or 0, min(first_block.convs[0].in_channels, block_plan.widths[-1])))
     fitting = BlockFitter(candidates, block_plan)
     return fitting.block(), fitting.inputs
 
