@@ -22,6 +22,7 @@ from skipless.nn.nonlinearities import Nonlinearity, activate
 from skipless.nn.precision import inference_copy
 from skipless.rewrite.block_graph import BlockGraph
 
+WEIGHING_ROWS = 4096
 MOST_VALUES = 190_000_000  # In the rows of one regression.
 
 
@@ -106,6 +107,7 @@ class Candidates:
     def propose(self, carries: int, refit: bool = True) -> None:
         """Refit the teacher's first convolutions to the student's input, and find that input's leading directions."""
         skipped = self.targets.pop()
+        self.carry_weight = self._carry_weight(skipped)
         first, inputs = self.first_block.convs[0], self.activations.student.maps
         self.entry = (
             self.regression(0, iter(inputs), first.in_channels)
@@ -132,6 +134,21 @@ class Candidates:
         self.input_mean, self.input_covariance = source.mean, source.gram
         self.shift = -source.mean @ self.encode
         self.carried = source.outputs(self.encode, self.shift)  # At the last layer's pixels.
+
+    def _carry_weight(self, skipped: Tensor) -> float:
+        """How much more an error in the shortcut costs than the metric says.
+
+        The metric takes an error to fall on active and idle outputs alike. But where the input is sparse, what is
+        lost of it are its peaks, and those are just where the ReLU after the sum is active.
+        """
+        if not (self.has_shortcut and isinstance(self.blocks[-1].nonlinearities[-1], nn.ReLU)):
+            return 1.0
+        every = 1 + len(skipped) // WEIGHING_ROWS
+        skipped, active = skipped[::every].float(), (self.targets[-1][::every] > 0).float()
+        squares = (skipped - skipped.mean(0)).square()
+        costs = self.metric.square().sum(1) / (active.mean(0) + 1e-2)
+        found, assumed = (costs @ each for each in ((squares * active).mean(0), squares.mean(0) * active.mean(0)))
+        return max(1.0, ranks.mean(found / (assumed + 1e-30)).item())
 
     def teacher_conv(self, level: int) -> nn.Conv2d:
         """The blocks' convolutions at this level, side by side. The last ones add up."""

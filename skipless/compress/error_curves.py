@@ -27,7 +27,6 @@ CARRY_SHARE = 0.5  # What one block fails to carry the next cannot lose again, s
 LAST_BLOCK_WEIGHT = 3.0  # The last block's error counts more, as no later one makes up for any of it.
 EXTRAPOLATION_PENALTY = 1.0
 FACTORING_SHARE = 0.5  # Of what a group's filters miss; the fit takes the rest from other groups.
-STREAM_WEIGHT = 1.0
 
 
 def error_curves(teacher: BlockGraph, even: Plan, batches: list[Tensor], fisher: FisherFactors) -> ErrorCurves:
@@ -82,7 +81,7 @@ def _runs(teacher: BlockGraph, first: str) -> Iterator[tuple[str, ...]]:
 def _curves(candidates: Candidates, splits: bool) -> Iterator[tuple[bool, Curve]]:
     covariance, weights, measure_floor = candidates.pixelwise()
     unit, own, floor = candidates.unit, candidates.own[-1] // candidates.unit, measure_floor()
-    weights[candidates.own[-1] :] *= CARRY_SHARE**0.5
+    weights[candidates.own[-1] :] *= (CARRY_SHARE * candidates.carry_weight) ** 0.5
     members, whole = (
         units_of(len(covariance), 1, unit, weights.device),
         candidates.depth - 2 in gated_levels(candidates.first_block),
@@ -113,4 +112,4 @@ def _stream_curve(candidates: Candidates, carries: int) -> Curve:
     carried = candidates.encode[:, :carries] @ (candidates.decode[:carries] @ candidates.metric)
     members, fewest = units_of(first.in_channels, 1, 1, device), first.out_channels
     steps = list(prune_in_rounds(candidates.input_covariance, torch.cat([own, carried], 1), members, fewest))[::-1]
-    return [len(units) for units, _ in steps], [STREAM_WEIGHT * error for _, error in steps]
+    return [len(units) for units, _ in steps], [candidates.carry_weight * error for _, error in steps]
