@@ -14,7 +14,11 @@ def cases(bench: Bench) -> Cases:
     for model, budget in ((["resnet18.tv_in1k"], 1.45), (bench.imagenet_teacher(), 1), (bench.imagenet_teacher(), 1.9)):
         words = ["convert", *model, "--data", bench.imagenet_mini, "--budget", budget]
         yield f"convert-{model[0].partition('.')[0]}-{budget}", command(*words)
-    yield "convert-resnet50-a1", command("convert", "resnet50.a1_in1k", "--data", bench.imagenet_mini, "--budget", 1)
+    for model in ("resnet18", "resnet34", "resnet50"):
+        yield (
+            f"convert-{model}-a1",
+            command("convert", f"{model}.a1_in1k", "--data", bench.imagenet_mini, "--budget", 1),
+        )
     yield "convert-imagenette", command("convert", *bench.imagenet_teacher(), *ten)
     yield "resnet50-exact", command("convert", "resnet50")
 

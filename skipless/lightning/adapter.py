@@ -157,11 +157,13 @@ class MethodCallback(Callback):
                 self._unfinished = self._driver.unfinished
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        if self._driver is not None and self._driver.recalibration is not None:
-            self._driver.recalibration.recalibrate()
+        self.on_validation_start()
+        if self._driver is not None:
+            self._driver.method.end_epoch()
 
     def on_validation_start(self, *_: Any) -> None:
-        self.on_train_epoch_end()
+        if self._driver is not None and self._driver.recalibration is not None:
+            self._driver.recalibration.recalibrate()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._driver is None or (swap := self._swap) is None:

@@ -142,6 +142,9 @@ class Method:
         """Called after each optimiser step, with `progress` set. True means that it has replaced parameters."""
         return False
 
+    def after_epoch(self) -> None:
+        """Called by the callbacks. What `state` does not hold must go here, for a resumed run to be the same."""
+
     def finish(self) -> None:
         """The run has had its whole length."""
 

@@ -130,6 +130,9 @@ class NeuralRejuvenation(PruningMethod):
             reached = False
         return changed
 
+    def after_epoch(self) -> None:
+        self.recent.clear()  # The user's images stay out of checkpoints.
+
     def load_state(self, state: dict[str, Any]) -> None:
         super().load_state(state)
         if self.cross == "cross-attention":

@@ -216,6 +216,10 @@ class MethodRunner:
             method.progress = progress
         return any([method.after_step(optimisers) for method in self.methods])  # noqa: C419 (Each must be called.)
 
+    def end_epoch(self) -> None:
+        for method in self.methods:
+            method.after_epoch()
+
     def end(self) -> None:
         """Bring the schedules to their ends, after a run of the whole length."""
         for method in self.methods:

@@ -7,25 +7,30 @@ import networks
 import pytest
 import torch
 import torchvision
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from networks import Block, basic, randomised
 from torch import nn
 
 import skipless
+from skipless.compress.activations import ActivationPair
 from skipless.compress.allocation import Constraints, even_plan
 from skipless.compress.calibration import calibration_batches
+from skipless.compress.candidates import Candidates
+from skipless.compress.factoring import GROUP, spatial_factors
 from skipless.compress.fisher import fisher_factors
 from skipless.compress.pixels import Pixels, as_matrix
-from skipless.compress.plan import as_stored, blank_student, from_stored, plan_block
+from skipless.compress.plan import as_stored, blank_student, block_cost, from_stored, plan_block
 from skipless.compress.ratios import cheapest
 from skipless.compress.regression import Regression, gram
 from skipless.compress.selection import prune_in_rounds, units_of
-from skipless.compress.warm_start import fitted, warm_start
+from skipless.compress.warm_start import DEFAULT_FIT, fitted, warm_start
 from skipless.graph.cost import graph_cost
 from skipless.graph.skips import forks
 from skipless.graph.trace import trace
 from skipless.methods.combining import from_specs
+from skipless.nn.convs import conv_with
+from skipless.nn.modes import relative_error
 from skipless.nn.nonlinearities import ChannelClip, Gate, gates_in
 from skipless.rewrite.block_graph import extract_blocks
 from skipless.tasks import accuracy
@@ -275,3 +280,58 @@ def test_a_target_without_min_gets_plain_relu6(digits):
 def test_max_sram_caps_every_layer(trained, digits):
     free, capped = (skipless.convert(trained, EXAMPLE, digits[0][0], 1.7, max_sram=cap) for cap in (None, 1.1))
     assert cost_of(capped).peak_activations <= 1.1 * 1024 < cost_of(free).peak_activations
+
+
+def wide_bottleneck(stride=1):
+    return nn.Sequential(networks.conv_bn(3, 64), nn.ReLU(), networks.bottleneck(64, 64 * stride, stride))
+
+
+@settings(max_examples=8)
+@given(st.sampled_from([1, 3]), st.integers(1, 2), st.integers(1, 2), st.integers(1, 3))
+def test_all_of_a_groups_filters_together_are_the_kernel(kernel, stride, dilation, groups):
+    conv, x = networks.conv_bn(GROUP * groups, 5, kernel, stride, dilation=dilation)[0], torch.randn(9, 24, 7, 6)
+    x = x[:, : GROUP * groups].cumsum(3)
+    factors = spatial_factors(
+        conv.weight.detach(), conv, iter([x]), Pixels([9], conv(x)[0, 0].numel(), 99), torch.eye(5)
+    )
+    filters, mixing = factors.first(GROUP * kernel**2)
+    filtered = conv_with(filters, torch.zeros(len(filters)), conv, groups)(x)
+    assert relative_error(torch.einsum("nfhw,fo->nohw", filtered, mixing), conv(x)) < 1e-4
+    assert factors.error(0) > factors.error(2) > factors.error(4) > 1e3 * abs(factors.error(5))  # It has five outputs.
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@torch.no_grad()
+def test_a_factored_block_costs_what_was_planned_and_nears_the_split_one(stride, digits):
+    (x, _), (unseen, _) = digits
+    block_graph = extract_blocks(teacher := settled(wide_bottleneck(stride), x), EXAMPLE)
+    batches, errors = calibration_batches(block_graph, [x[:512]]), []
+    fisher = fisher_factors(block_graph, batches)
+    for filters in (16, 72, None):
+        plan, student = fitted(block_graph, [plan_block(block_graph, ("2",), 32, True, filters)], batches, fisher)
+        blank = blank_student(block_graph, from_stored(as_stored(plan), block_graph))
+        blank.load_state_dict(student.state_dict())
+        assert torch.equal(blank(unseen), student(unseen)) and not forks(trace(student, EXAMPLE))
+        assert graph_cost(trace(student[2], torch.zeros(1, 64, 8, 8))) == block_cost(block_graph, plan[0])
+        errors.append(unexplained(student, teacher, unseen))
+    assert errors[0] > errors[1] == pytest.approx(errors[2], rel=0.15) and errors[0] < 0.5
+
+
+@torch.no_grad()
+def test_errors_in_a_sparse_shortcut_count_for_more(digits):
+    x, errors = digits[0][0][:256], []
+    for shift in (3.0, -1.5):
+        teacher = nn.Sequential(*wide_bottleneck(), networks.bottleneck(64, 64))
+        for norm in (teacher[0][1], teacher[2].branch[-1][1], teacher[3].branch[-1][1]):
+            nn.init.constant_(norm.bias, shift)
+        torch.optim.swa_utils.update_bn([x], teacher)
+        block_graph = extract_blocks(teacher.eval(), EXAMPLE)
+        batches = calibration_batches(block_graph, [x])
+        activations, fisher = ActivationPair(batches), fisher_factors(block_graph, batches)
+        activations.student = activations.teacher
+        activations.teacher.advance(teacher[:3])
+        candidates = Candidates(block_graph, ("3",), 64, activations, fisher, DEFAULT_FIT)
+        activations.teacher.advance(nn.Identity(), lambda maps, seen=candidates.observe: (seen(maps), maps)[1])
+        candidates.propose(16)
+        errors.append(candidates.carry_weight)
+    assert errors[0] == pytest.approx(1, abs=0.05) and errors[1] > 2

@@ -71,14 +71,14 @@ def test_branches_fold(quantisable, edge, centre, bias):
 
 
 def test_a_block_keeps_one_minus_alpha_of_its_input(trained):
-    method = combine(PhaseOut(multiplier=False, until=1))
+    method = combine(PhaseOut(multiplier=False, until=1, published=True))
     student, block, x = method.prepare(trained, [IMAGES]), trained.blocks[0], torch.rand(2, 8, 4, 4)
     method.step(0.3)
     torch.testing.assert_close(student.blocks[0](x), (block.branch(x) + 0.7 * x).relu())
 
 
 def test_the_multiplier_ascends_and_alpha_descends(trained):
-    method = combine(PhaseOut(per="network", rate=0.5, damping=0.2, begin=0.9, until=1))
+    method = combine(PhaseOut(per="network", rate=0.5, damping=0.2, begin=0.9, until=1, published=True))
     method.prepare(trained, [IMAGES])
     ((fade,), history) = method.methods[0].fades, []
     optimiser = torch.optim.SGD([fade.learned], 0.5)
@@ -108,7 +108,7 @@ def test_the_multiplier_ascends_and_alpha_descends(trained):
     ],
 )
 def test_schedules(schedule, progress, expected, trained):
-    method = combine(PhaseOut(schedule=schedule, begin=0.2, until=0.8, multiplier=False))
+    method = combine(PhaseOut(schedule=schedule, begin=0.2, until=0.8, multiplier=False, published=True))
     method.prepare(trained, [IMAGES])
     method.step(progress)
     assert alphas(method) == pytest.approx(expected)
@@ -116,7 +116,7 @@ def test_schedules(schedule, progress, expected, trained):
 
 @pytest.mark.parametrize(("per", "count"), [("network", 1), ("block", 3), ("channel", 8 + 16 + 16)])
 def test_how_many_alphas_there_are(per, count, trained):
-    student = PhaseOut(per=per).prepare(trained, [IMAGES])
+    student = PhaseOut(per=per, published=True).prepare(trained, [IMAGES])
     assert sum(p.numel() for name, p in student.named_parameters() if name.endswith("learned")) == count
 
 

@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import skipless
+from skipless.compress.refitting import refitting_readers
 from skipless.compress.resizer import Change, ChannelResizer
 from skipless.deploy.structure import read_structure
 from skipless.graph.channels import Channels
@@ -341,3 +342,33 @@ def test_a_warm_start_for_resizing_leaves_every_hidden_layer_free(build, digits)
     hidden = sum(len(group["widths"]) for group in method.plan)
     assert sum(".plain" in layer.members[0] for layer in method.methods[0].channels.layers) == hidden > 0
     assert {conv.groups for conv in student.modules() if isinstance(conv, nn.Conv2d)} == {1}
+
+
+@pytest.mark.parametrize("padding", [0, 1, "same"])
+def test_the_readers_make_up_for_channels_that_others_can_stand_in_for(digits, padding):
+    model, (x, _), (unseen, _) = chain(8, 8), *digits
+    model[1][0][0] = nn.Conv2d(8, 8, 3, padding=padding, bias=False)
+    networks.randomised(model)
+    for conv, norm in (layer[0] for layer in model[:2]):  # The second half of each layer repeats the first.
+        for values in (conv.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            values.data[4:] = values.data[:4]
+        norm.weight.data[3], norm.bias.data[3] = norm.weight.data[7], norm.bias.data[7] = 0, 2  # But for a constant.
+    unfitted, wanted, kept = copy.deepcopy(model), model(unseen), torch.arange(3)
+    resizer, other = (ChannelResizer(each, Channels(each, X).layers) for each in (model, unfitted))
+    other.resize([Change(kept, 3)] * 2)
+    with refitting_readers(resizer, x, {layer.members[0]: kept for layer in resizer.layers}):
+        resizer.resize([Change(kept, 3)] * 2)
+    assert relative_error(model(unseen), wanted) < 0.3 * relative_error(unfitted(unseen), wanted)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("name", ["l1-pruning", "neural-rejuvenation", "network-slimming", "random-out"])
+def test_a_warm_start_survives_the_moment_of_a_resize(trained, digits, name):
+    (x, y), scores = digits[1], []
+
+    def score(_, student, resized):
+        with evaluating(student):
+            scores.extend([accuracy(student(x), y)] * resized)
+
+    run(trained, digits, {name: {}, "residual-distillation": {}}, 24, 1e-4, score, budget=0.8)
+    assert min(scores) > 85
