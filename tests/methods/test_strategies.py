@@ -1,6 +1,7 @@
 """Dirac, RepVGG and phase-out from trained weights: the default's start, loss and optimiser."""
 
 import copy
+import re
 
 import networks
 import pytest
@@ -50,7 +51,10 @@ def test_it_starts_with_the_defaults_function_and_loss_and_muon_improves_both(na
         loss_on(method, student, x).backward()
         optimiser.step()
     still = [key for key, value in student.blocks.named_parameters() if torch.equal(value, before[key])]
-    assert method.terms["blocks"] < 0.95 * first and not still
+    # A convolution's bias stands in for its BatchNorm's, and α has reached 1.
+    assert method.terms["blocks"] < 0.95 * first and all(
+        re.search(r"(norm.?|identity).bias|learned", key) for key in still
+    )
     assert relative_error(method.convert(student)(x), student(x)) < 1e-4
 
 
@@ -90,13 +94,13 @@ def test_phase_out_leads_from_the_teacher_to_the_warm_start_at_any_budget(traine
 def test_blocks_that_are_deleted_merged_or_thinly_joined_fade_together(digits):
     x, teacher = digits[0][0][:64], networks.randomised(networks.Small(width=16, depth=4))
     source = extract_blocks(teacher, x)
-    first, _, third, *pair, last = source.nodes
-    plan = [BlockPlan(paths, (20,), (1, 1)) for paths in ((first,), (third,), tuple(pair))]
+    first, second, _, *pair, last = source.nodes
+    plan = [BlockPlan(paths, (20,), (1, 1)) for paths in ((first,), (second,), tuple(pair))]
     batches = calibration_batches(source, [x])
     plan += [BlockPlan((last,), (20,), (1, 1), reads=24)]
     plan, start = fitted(source, plan, batches, fisher_factors(source, batches))
     student = (method := PhaseOut()).around(source, plan, start)
-    assert [len(block.residual) for block in student.modules() if isinstance(block, CrossFade)] == [1, 2, 3]
+    assert [len(block.residual) for block in student.modules() if isinstance(block, CrossFade)] == [1, 1, 4]
     assert relative_error(student(x), teacher(x)) < 1e-4
     method.finish()
     assert relative_error(folded_copy(student)(x), start(x)) < 1e-4
