@@ -30,6 +30,7 @@ COMMON_NORMALISATIONS = (
 )
 CLEAR_MARGIN = 3.0  # Points, and standard errors.
 MISMATCH_LIMIT = 0.6
+SCREENING_STEP = 4  # One image in so many finds the one other normalisation that is worth scoring on all.
 
 
 def sample_of(images: Images, most: int | None = None) -> Images:
@@ -117,11 +118,17 @@ def _statistics_mismatch(teacher: Classifier, norm: Any, images: Images) -> floa
 
 
 def _check_normalisation(teacher: Classifier, images: Images, logits: Tensor, labels: Tensor) -> None:
-    own, trials = images.preprocessing, []
-    for view in _normalised_otherwise(images):
-        with autocast_bfloat16(best_device()):
-            trials.append((compare(logits, logits_of(teacher.model, view)[0].float(), labels), view.preprocessing))
-    best, other = min(trials, key=lambda trial: trial[0].drop)
+    def score_on_few(view: Images) -> float:
+        outputs, answers = logits_of(teacher.model, view.part(slice(None, None, SCREENING_STEP)))
+        assert answers is not None
+        return accuracy(outputs.float(), answers)
+
+    own = images.preprocessing
+    with autocast_bfloat16(best_device()):
+        rival = max((images, *_normalised_otherwise(images)), key=score_on_few)
+    if rival is images:
+        return
+    best, other = compare(logits, logits_of(teacher.model, rival)[0], labels), rival.preprocessing
     chance = 100 / logits.shape[1]
     if -best.drop > CLEAR_MARGIN * max(1.0, best.standard_error) and accuracy(logits, labels) - best.drop > chance + 20:
         raise InputError(
