@@ -148,8 +148,8 @@ class BlockFitter:
         )
         spare, region = width - len(weight), linear_region(nonlinearity)
         weight, bias = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, spare)), F.pad(bias, (0, spare))
-        like = self.first_block.convs[level]
-        like = like if like.kernel_size == weight.shape[2:] else None  # The 1×1 of a factored convolution.
+        teacher = self.first_block.convs[level]
+        like = teacher if teacher.kernel_size == weight.shape[2:] else None  # The 1×1 of a factored convolution.
         self.convs.append(conv_with(weight, bias, like, self.block_plan.groups[level]))
         self.nonlinearities.append(reindex(nonlinearity, F.pad(own, (0, width - len(own)), value=-1)))
         decode = F.pad(torch.eye(carries).to(bias) / region.gain, (0, 0, len(own), spare))

@@ -19,7 +19,9 @@ from skipless.data.preprocessing import Preprocessing
 from skipless.data.sources import DataSource
 from skipless.data.tensors import Tensors
 from skipless.errors import InputError, name_list
+from skipless.memory import release_memory
 
+RELEASED_BYTES = 4 * 1024**2
 CACHE_BYTES, VALIDATION_CACHE_BYTES = 512 * 1024**2, 32 * 1024**2
 READ_IMAGES, READ_BYTES = 512, 32 * 1024**2  # The most that is decoded at a time.
 BATCHES_AHEAD = 4
@@ -95,6 +97,8 @@ class Images:
             pixels, positions = self.decoder.pixels(members.numpy())
             for start in range(0, len(positions), size):
                 yield self._batch(pixels[start : start + size], positions[start : start + size])
+            if pixels.size > RELEASED_BYTES:  # The small results that a caller keeps would pin every batch's memory.
+                release_memory()
 
     def endless(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
         """This rank's share of each pass, in a new order each time. Batches are decoded ahead of their use."""

@@ -29,7 +29,7 @@ CHECKS = 30  # Of the utilisation, before a deadline.
 PUBLISHED_FALL = 0.01  # Δr
 SCANNED_IMAGES = 32
 RECENT_IMAGES, RECENT_VALUES = 1024, 12_000_000  # The latest inputs, on which a resize is refitted.
-WARM_SURVIVORS = 0.9  # Of the budget, by default: a warm start has no dead channels to give up.
+WARM_SURVIVORS = 0.97  # Of the budget, by default: a warm start has no dead channels to give up.
 
 Score = Literal["gamma", "l1", "gradient"]
 Penalty = Literal["adaptive", "even", "cost", "none"]

@@ -85,11 +85,10 @@ class _Mix(nn.Module):
     def __init__(self, residual: nn.Module, plain: nn.Module, alpha: Tensor) -> None:
         super().__init__()
         self.residual, self.plain = residual, plain
-        self.register_buffer("shares", torch.stack([1 - alpha, alpha])[:, :, None, None])
+        self.kept, self.gained = (nn.Buffer(share.view(-1, 1, 1).clone()) for share in (1 - alpha, alpha))
 
     def forward(self, x: Tensor) -> Tensor:
-        shares: Tensor = self.shares  # type: ignore[assignment]
-        return self.residual(x) * shares[0] + self.plain(x) * shares[1]
+        return self.residual(x) * self.kept + self.plain(x) * self.gained
 
 
 class CrossFade(Foldable):
@@ -102,14 +101,14 @@ class CrossFade(Foldable):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.residual.eval()
+        for norm in (norm for norm in self.residual.modules() if isinstance(norm, Norm)):
+            norm.eval()
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.fade.done:
-            return self.plain(x)
-        plain, residual = self.plain(x), self.residual(x)
-        return torch.addcmul(residual, plain - residual, self.fade.alpha.to(plain.dtype).view(-1, 1, 1))
+        plain = self.plain(x)
+        alpha = self.fade.alpha.to(plain.dtype).view(-1, 1, 1)
+        return torch.addcmul(plain * alpha, self.residual(x), 1 - alpha)
 
     @torch.no_grad()
     def folded(self) -> nn.Module:

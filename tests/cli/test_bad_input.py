@@ -120,7 +120,7 @@ def test_durations_and_lists():
         ("--data digits --method phaseout", "Did you mean phase-out?"),
         ("--data digits --method dirac --method repvgg", "dirac and repvgg cannot be combined"),
         ("--data digits --method cut --budget 0.5", "cut keeps the network's layers"),
-        ("--data digits --method dirac --ignore-labels", "trains on labels"),
+        ("--data digits --method cut --ignore-labels", "trains on labels"),
         ("--method phase-out", "needs images"),
     ],
 )

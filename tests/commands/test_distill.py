@@ -216,7 +216,7 @@ def test_the_teacher_is_checked_where_only_validation_has_labels(cli, teacher, d
 @pytest.mark.parametrize(
     "words",
     [
-        "--method phase-out",
+        "--method published-phase-out",
         "--method tailor --budget 2",
         "--method repvgg --method residual-distillation --budget 0.8",
         "--method dirac,kd --budget 1",

@@ -109,7 +109,7 @@ def test_refusals(network, loaders):
         (lambda: [skipless.LIT(), skipless.KD()], "kd and lit cannot be combined"),
         (lambda: [skipless.Dirac(), skipless.Dirac()], "dirac is given twice"),
         (lambda: [skipless.Dirac(budget=2), skipless.KD(budget=3)], "another budget"),
-        (lambda: [skipless.PhaseOut(), skipless.KD(budget=0.5)], "phase-out keeps the network's layers"),
+        (lambda: [skipless.PhaseOut(published=True), skipless.KD(budget=0.5)], "phase-out keeps the network's layers"),
         (lambda: [skipless.Dirac(target="a"), skipless.KD(target="b")], "same target"),
         (lambda: [skipless.PhaseOut(per="layer")], "'network', 'block' or 'channel'"),
         (lambda: [skipless.RepVGG(budget=float("nan"))], "budget=nan"),
@@ -284,7 +284,10 @@ def test_a_frozen_block_stays_frozen(kind, network, digits):
 
 @pytest.mark.parametrize(
     ("frozen", "callback", "message"),
-    [("blocks.1.branch.0", "KD", "Only some layers of blocks.1"), ("blocks.1", "PhaseOut", "you have frozen blocks.1")],
+    [
+        ("blocks.1.branch.0", "KD", "Only some layers of blocks.1"),
+        ("blocks.1", "PublishedPhaseOut", "you have frozen blocks.1"),
+    ],
 )
 def test_freezing_that_cannot_be_honoured_is_refused(frozen, callback, message, network, digits):
     network.get_submodule(frozen).requires_grad_(False)

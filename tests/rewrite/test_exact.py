@@ -195,7 +195,7 @@ def test_every_training_form_starts_and_folds_without_a_change(case, name):
 @given(blocks(), st.sampled_from(["block", "channel"]), st.sampled_from([0.1, 0.4, 1.0]))
 def test_a_fading_block_starts_as_the_residual_one_and_folds_at_any_alpha(case, per, progress):
     model, shape = case
-    x, method = torch.randn(4, *shape), named("phase-out", {"per": per})
+    x, method = torch.randn(4, *shape), named("published-phase-out", {"per": per})
     student = method.prepare(model, [x])
     assert relative_error(student(x), model(x)) < 1e-4
     method.step(progress)
