@@ -57,7 +57,7 @@ class Method:
     matches_blocks: ClassVar[bool] = False  # From a warm start of the teacher, each block learns the teacher's.
     accepts_plain: ClassVar[bool] = False  # It may be given a network that has no skips.
     removes_skips: ClassVar[bool] = True
-    resizes: ClassVar[bool] = False  # It meets the budget itself, from a student of at least the teacher's size.
+    resizes: ClassVar[bool] = False  # It meets the budget itself, from a student that is larger.
     needs_end: ClassVar[bool] = False  # It has nothing to deliver unless it knows how long the run is.
 
     budget: Positive = 1.0
@@ -115,6 +115,10 @@ class Method:
     def wants_teacher(self) -> bool:
         """Whether a warm start learns by the default's loss, if no other method brings a teacher."""
         return False
+
+    def spare_width(self) -> float:
+        """By what share a warm start's hidden layers are to be wider than the budget allows."""
+        return 0.0
 
     def suits_muon(self) -> bool:
         """Whether a warm start can train in eval mode, by StandardisedMuon."""

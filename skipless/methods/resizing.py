@@ -49,6 +49,7 @@ class NeuralRejuvenation(PruningMethod):
     strength: NotNegative = 5e-5  # λ, or Δλ if the penalty is adaptive.
     measure: Measure = "macs"
     threshold: Positive | None = None  # The share of the original cost that survives.
+    spare: Annotated[float, Field(ge=0, le=4)] = 0.25
     by: Deadline = 1 / 3
     rounds: Rounds = 1
     rescale: bool = True
@@ -66,6 +67,9 @@ class NeuralRejuvenation(PruningMethod):
             raise InputError(
                 f"{self.name} regrows nothing beyond what it had, so it takes no threshold. Give a budget."
             )
+
+    def spare_width(self) -> float:
+        return self.spare
 
     def after_attach(self, context: MethodContext, watched: Collection[str]) -> None:
         source = context.source

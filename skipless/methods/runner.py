@@ -37,7 +37,6 @@ UNTRAINED = (
     "resuming, or give the callback weights=FILE or teacher=NETWORK."
 )
 STATISTICS_BATCHES = 16
-SPARE_WIDTH = 0.25  # A warm start that is to be resized has layers wider by this share.
 
 
 class MethodRunner:
@@ -113,13 +112,9 @@ class MethodRunner:
 
     @property
     def first_budget(self) -> float:
-        """Of the student as it starts."""
-        return max(1.0, self.budget) if self.resized and not self._spares else self.budget
-
-    @property
-    def _spares(self) -> bool:
-        """Whether it resizes a warm start, which is planned for the budget and has channels to spare."""
-        return self.resized and self.warm and self.keeper is None and not self.keeps_skips
+        """That the student is planned for. Only a warm start is resized from about the budget, not from full size."""
+        fitted = self.warm and self.keeper is None and not self.keeps_skips
+        return max(1.0, self.budget) if self.resized and not fitted else self.budget
 
     @property
     def can_be_bare(self) -> bool:
@@ -363,7 +358,8 @@ class MethodRunner:
         # Groups would tie the widths that resizing changes.
         constraints = replace(self.constraints, splits=self.constraints.splits and not self.resized)
         if batches:
-            plan, student = warm_start(source, budget, constraints, batches, report, SPARE_WIDTH * self._spares)
+            spare = max(method.spare_width() for method in self.methods)
+            plan, student = warm_start(source, budget, constraints, batches, report, spare)
             self.plan = as_stored(plan)
             return student
         if budget < 1 and not self.plan:

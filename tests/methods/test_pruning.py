@@ -104,7 +104,7 @@ def wide(digits):
     ("name", "options", "budget"),
     [
         ("neural-rejuvenation", {}, 1),
-        ("neural-rejuvenation", {"measure": "parameters", "rounds": 2, "threshold": 0.5}, 1),
+        ("neural-rejuvenation", {"measure": "parameters", "rounds": 2, "threshold": 0.5, "spare": 0}, 1),
         ("neural-rejuvenation", {"cross": "apart"}, 0.5),
         ("morphnet", {}, 0.5),
         ("network-slimming", {}, 0.5),
