@@ -41,7 +41,9 @@ class Constraints:
     channel_step: int = 1
     width_step: int = 1  # For layers at least twice as wide.
     sram_kib: float | None = None  # For any layer's input and output in INT8.
-    splits: bool = True  # It runs a convolution in two groups well.
+    # The most that a split block may hold: as a share of the teacher's peak, and in values.
+    split_share: float = math.inf
+    split_peak: float = math.inf
     ceilings: bool = True  # It can clip each channel at a value of its own.
     peak_activations: float = math.inf  # Blocks are narrowed towards so many live values, as far as they can be.
 
@@ -208,8 +210,6 @@ def _options(
     starting: dict[str, list[_Options]] = {path: [] for path in teacher.nodes}
     narrowed = set(narrowable(teacher).values())
     for (paths, split), curve in errors.curves.items():
-        if split and not constraints.splits:
-            continue
         factors = split and all(path in errors.factored for path in paths)
         streams = STREAMS if paths[0] in errors.streams else (STREAM if paths[0] in narrowed else STREAMS[-1],)
         for filters, stream in product((None, *FILTERS) if factors else (None,), streams):
@@ -241,6 +241,8 @@ def _sizes(
 ) -> Iterator[tuple[int, BlockPlan]]:
     """The group in this shape at each width that is within the peak. A lone block always has its narrowest."""
     inputs = teacher.block(paths[0]).convs[0].in_channels
+    if split:
+        peak = min(peak, constraints.split_peak, constraints.split_share * teacher.cost.peak_activations)
     for number, width in enumerate(widths_for(teacher, paths, split, constraints)):
         if filters and width % (2 * GROUP):
             continue

@@ -356,7 +356,7 @@ class MethodRunner:
     def _plain_start(self, source: BlockGraph, batches: list[Tensor], report: Callable[[float], None]) -> nn.Module:
         budget = self.first_budget
         # Groups would tie the widths that resizing changes.
-        constraints = replace(self.constraints, splits=self.constraints.splits and not self.resized)
+        constraints = replace(self.constraints, split_peak=0) if self.resized else self.constraints
         if batches:
             spare = max(method.spare_width() for method in self.methods)
             plan, student = warm_start(source, budget, constraints, batches, report, spare)

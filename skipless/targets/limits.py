@@ -16,6 +16,9 @@ from skipless.rewrite.block_graph import BlockGraph
 from skipless.targets.target import Target
 
 BISECTIONS = 4
+# Vela runs each group of a convolution apart and joins the results, with no stripes. So only blocks that hold little
+# are split: beside the teacher's peak, and beside a limit.
+SPLIT_PEAK_SHARE, SPLIT_SRAM_SHARE = 0.25, 0.6
 
 
 class TargetLimits:
@@ -29,10 +32,12 @@ class TargetLimits:
         )
         self.constraints = Constraints(sram_kib=max_sram if vela is None else None)
         if target is not None:
-            splits = vela is None  # Vela runs each group of a convolution apart, and joins the results.
-            ceilings = splits and "Min" in (target.operators or ["Min"])
+            ceilings = vela is None and "Min" in (target.operators or ["Min"])
             steps = {"channel_step": target.channel_step, "width_step": target.width_step or 1}
-            self.constraints = replace(self.constraints, splits=splits, ceilings=ceilings, **steps)
+            self.constraints = replace(self.constraints, ceilings=ceilings, **steps)
+        if vela is not None:
+            most = SPLIT_SRAM_SHARE * 1024 * (self.compiled_kib or math.inf)
+            self.constraints = replace(self.constraints, split_share=SPLIT_PEAK_SHARE, split_peak=most)
 
     def try_exact(
         self, teacher: BlockGraph, budget: float | None, drop_gates: bool

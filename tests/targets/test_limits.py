@@ -3,13 +3,14 @@
 import networks
 import pytest
 import torch
+import torchvision
 from helpers import ETHOS, assert_refused
 from networks import conv_bn
 from torch import nn
 
 import skipless
-from skipless.compress.allocation import even_plan
-from skipless.compress.plan import random_student
+from skipless.compress.allocation import ErrorCurves, best_plan, even_plan
+from skipless.compress.plan import block_cost, random_student
 from skipless.graph.cost import graph_cost
 from skipless.graph.trace import trace
 from skipless.rewrite.block_graph import extract_blocks
@@ -71,3 +72,14 @@ def test_convert_says_when_the_result_is_bigger_than_the_model(trained, digits):
     x = digits[0][0][:40]
     with pytest.warns(skipless.LimitMissed, match=r"exact conversion, at 1\.\d+ times"):
         skipless.convert(trained, x[:1], x)
+
+
+@pytest.mark.parametrize(("max_sram", "most_kib"), [(None, 1764 / 4), (300, 180)])
+def test_for_vela_only_blocks_that_hold_little_are_split(max_sram, most_kib):
+    teacher = extract_blocks(torchvision.models.resnet50(), torch.zeros(1, 3, 224, 224))
+    curves = {((path,), split): ([0, 2048], [9 - 8 * split, 0]) for path in teacher.nodes for split in (False, True)}
+    plan = best_plan(
+        teacher, 1.0, TargetLimits(open_target("ethos-u55-128"), max_sram).constraints, ErrorCurves(curves)
+    )
+    held = [block_cost(teacher, each).peak_activations / 1024 for each in plan if each.groups[1] == 2]
+    assert 0.5 * most_kib < max(held) <= most_kib and len(held) < len(plan)
