@@ -74,6 +74,7 @@ def test_convert_says_when_the_result_is_bigger_than_the_model(trained, digits):
         skipless.convert(trained, x[:1], x)
 
 
+@pytest.mark.journey
 @pytest.mark.parametrize(("max_sram", "most_kib"), [(None, 1764 / 4), (300, 180)])
 def test_for_vela_only_blocks_that_hold_little_are_split(max_sram, most_kib):
     teacher = extract_blocks(torchvision.models.resnet50(), torch.zeros(1, 3, 224, 224))
