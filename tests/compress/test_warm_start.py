@@ -95,6 +95,7 @@ def test_plans_stay_within_the_budget(kind, budget, depth):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_block_is_narrowed_and_rebuilt(kind, digits):
     (x, _), (unseen, _) = digits
+    torch.manual_seed(1)  # Else the teacher depends on the test before.
     teacher = settled(networks.Small(block=KINDS[kind], width=16, depth=2), x)
     method = from_specs([("residual-distillation", {"budget": 1.3})])
     student = method.prepare(teacher, [x[:512]])
@@ -304,6 +305,7 @@ def test_all_of_a_groups_filters_together_are_the_kernel(kernel, stride, dilatio
 @torch.no_grad()
 def test_a_factored_block_costs_what_was_planned_and_nears_the_split_one(stride, digits):
     (x, _), (unseen, _) = digits
+    torch.manual_seed(0)
     block_graph = extract_blocks(teacher := settled(wide_bottleneck(stride), x), EXAMPLE)
     batches, errors = calibration_batches(block_graph, [x[:512]]), []
     fisher = fisher_factors(block_graph, batches)
@@ -321,6 +323,7 @@ def test_a_factored_block_costs_what_was_planned_and_nears_the_split_one(stride,
 def test_errors_in_a_sparse_shortcut_count_for_more(digits):
     x, errors = digits[0][0][:256], []
     for shift in (3.0, -1.5):
+        torch.manual_seed(0)
         teacher = nn.Sequential(*wide_bottleneck(), networks.bottleneck(64, 64))
         for norm in (teacher[0][1], teacher[2].branch[-1][1], teacher[3].branch[-1][1]):
             nn.init.constant_(norm.bias, shift)

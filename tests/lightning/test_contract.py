@@ -147,7 +147,8 @@ def test_saving_and_exporting_in_mid_run_change_nothing(case, trained, digits, t
     assert_same(*states)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "l1" not in case])  # Its score reads running statistics.
+# A resize is refitted in eval mode, on running statistics.
+@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith(("l1", "neural"))])
 def test_accumulating_half_batches_takes_the_same_steps(case, trained, digits):
     """Each half is the same images, so BatchNorm and the losses' scales see no difference."""
     (x, y), states = (values[:64] for values in digits[0]), []

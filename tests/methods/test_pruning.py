@@ -346,6 +346,7 @@ def test_a_warm_start_for_resizing_leaves_every_hidden_layer_free(build, digits)
 
 @pytest.mark.parametrize("padding", [0, 1, "same"])
 def test_the_readers_make_up_for_channels_that_others_can_stand_in_for(digits, padding):
+    torch.manual_seed(0)
     model, (x, _), (unseen, _) = chain(8, 8), *digits
     model[1][0][0] = nn.Conv2d(8, 8, 3, padding=padding, bias=False)
     networks.randomised(model)
