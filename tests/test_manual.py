@@ -86,7 +86,7 @@ def test_long_commands_have_real_options(page):
 @pages_with(blocks, "python")
 def test_code_runs(page, trained, digits, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    trainer = functools.partial(pytorch_lightning.Trainer, max_epochs=1, devices=1)
+    trainer = functools.partial(pytorch_lightning.Trainer, max_epochs=1, devices=1, log_every_n_steps=1)
     for code in blocks(page, "python"):
         names = {"model": trained, "module": Module(copy.deepcopy(trained).train()), "Trainer": trainer}
         names |= dict.fromkeys(("loader", "train_loader", "val_loader"), loader(digits[0]))
