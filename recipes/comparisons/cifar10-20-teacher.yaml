@@ -1,4 +1,4 @@
-# Every method from a trained ResNet-20. Run it with --weights FILE.
+# The baselines from a trained ResNet-20. Run it with --weights FILE.
 format_version: 1
 model: cifar_resnet20
 data: cifar10
@@ -13,10 +13,10 @@ rows:
   - {name: residual-distillation without tails, methods: {residual-distillation: {feed_tails: false}}, seeds: [0, 1, 2]}
   - {methods: lit, seeds: [0, 1, 2]}
   - methods: kd
-  - methods: dirac
-  - methods: repvgg
-  - methods: phase-out
+  - methods: {dirac: {published: true}}
+  - methods: {repvgg: {published: true}}
+  - methods: published-phase-out
   - methods: tailor
   - methods: [dirac, kd]
   - {methods: [repvgg, residual-distillation], seeds: [0, 1, 2]}
-  - methods: [phase-out, residual-distillation]
+  - methods: [published-phase-out, residual-distillation]
