@@ -9,6 +9,7 @@ curve_points: 1
 teacher: {}
 init: teacher
 rows:
+  - methods: cut
   - methods: residual-distillation
   - methods: dirac
   - methods: repvgg

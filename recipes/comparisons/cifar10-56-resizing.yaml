@@ -9,6 +9,7 @@ curve_points: 1
 teacher: {}
 init: teacher
 rows:
+  - methods: cut
   - {name: 0.5× none, budget: 0.5, methods: residual-distillation}
   - {name: 0.5× neural-rejuvenation, budget: 0.5, methods: [residual-distillation, neural-rejuvenation]}
   - {name: 0.5× network-slimming, budget: 0.5, methods: [residual-distillation, network-slimming]}
