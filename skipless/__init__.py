@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from skipless.api import convert, distill, export, inspect, report, train
+from skipless.api import convert, distill, export, inspect, optimize, report, train
 from skipless.catalogue import CATALOGUE
 from skipless.errors import InputError, LimitMissed
 from skipless.reports.result import Result
@@ -17,7 +17,18 @@ _LAZY = {
     "load_checkpoint": "lightning.swap",
     "save": "serialization.store",
 }
-__all__ = ["InputError", "LimitMissed", "Result", "convert", "distill", "export", "inspect", "report", "train"]
+__all__ = [
+    "InputError",
+    "LimitMissed",
+    "Result",
+    "convert",
+    "distill",
+    "export",
+    "inspect",
+    "optimize",
+    "report",
+    "train",
+]
 
 if TYPE_CHECKING:
     from skipless.deploy.export import export_onnx as export_onnx

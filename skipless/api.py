@@ -1,7 +1,7 @@
 """The commands as functions. Each imports torch only when it is called."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
@@ -28,13 +28,16 @@ class _ModelOptions(TypedDict, total=False):
     input_size: int | Sequence[int] | str | None
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
+    resize: Literal["crop", "stretch", "letterbox"] | None
+    bgr: bool
+    outputs: str | Sequence[str]
     device: Literal["auto", "cpu", "cuda", "mps"]
+    target: str | Path | None
 
 
 class _FileOptions(TypedDict, total=False):
     out: str | Path | None
     int8: bool
-    target: str | Path | None
     opset: int | None
 
 
@@ -64,6 +67,20 @@ class ExportOptions(_LimitOptions, _FileOptions, total=False):
 class ConvertOptions(_LimitOptions, _RunOptions, total=False):
     drop_gates: bool
     keep_gates: bool
+    only: str | Sequence[str]
+
+
+class OptimizeOptions(_LimitOptions, total=False):
+    max_flash: float | None
+    minimize: Literal["sram", "cycles"] | None
+    metric: str | Callable[..., float] | None
+    time: str | float | None
+    batch_size: int | None
+    flip: bool
+    seed: int
+    opset: int | None
+    out: str | Path | None
+    resume: bool
 
 
 class TrainOptions(_RunOptions, total=False):
@@ -95,6 +112,20 @@ def distill(
     return result
 
 
+def optimize(
+    model: Model, data: Data | None = None, *, example: Tensor | None = None, **options: Unpack[OptimizeOptions]
+) -> Result:
+    """Find the best INT8 network for the chip `target`, removing only the skips that pay, and verify its files.
+
+    It takes no gradient steps unless it is given `time`. Without `data` its accuracy is unverified.
+    """
+    config = _config("optimize", model, example, options, OptimizeOptions)
+    from skipless.commands.optimize import optimize
+
+    _announce((result := optimize(config, data)).report)
+    return result
+
+
 def train(model: Model, data: Data, *, example: Tensor | None = None, **options: Unpack[TrainOptions]) -> Result:
     """Train with no teacher. With a `method` that removes the skips the result is plain; with none it can teach."""
     config = _config("train", model, example, options, TrainOptions)
@@ -121,7 +152,10 @@ def export(
 def inspect(
     model: Model, data: Data | None = None, *, example: Tensor | None = None, **options: Unpack[InspectOptions]
 ) -> Inspection:
-    """List each skip, how it would go and at what cost. With `data`, score the model without each block and skip."""
+    """List each skip, how it would go and at what cost. With `data`, score the model without each block and skip.
+
+    With `target`, show where the peak of SRAM is, and which skips would pay.
+    """
     config = _config("inspect", model, example, options, InspectOptions)
     from skipless.commands.inspect import inspect
 
@@ -161,12 +195,13 @@ def report(
     target: str | Path | None = None,
     input_size: int | tuple[int, ...] | None = None,
     out: str | Path | None = None,
+    outputs: str | Sequence[str] | None = None,
 ) -> Report:
-    """What an ONNX file costs, beside a `baseline` file or its own layers without their skips.
+    """What an ONNX or TFLite file costs, beside a `baseline` file or its own layers without their skips.
 
     With `out`, the report is also written to that folder as a page and as JSON.
     """
-    config = Config.read(str(path), {"target": target, "input_size": input_size, "out": out})
+    config = Config.read(str(path), {"target": target, "input_size": input_size, "out": out, "outputs": outputs})
     from skipless.commands.report import report
 
     return report(config, None if baseline is None else Path(baseline))

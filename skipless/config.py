@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -74,6 +74,19 @@ def _method_names(value: str | list[str]) -> tuple[str, ...]:
     return tuple(name.strip().lower().replace("_", "-") for name in listed.split(",") if listed)
 
 
+def _names(value: str | Sequence[str]) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str) else tuple(value)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError
+    return names
+
+
+def _function(value: Any) -> Any:
+    if not (callable(value) or (isinstance(value, str) and ":" in value)):
+        raise ValueError("names no function. Give file.py:function")
+    return value
+
+
 def _input_size(value: Any) -> tuple[int, ...]:
     """Height and width, after the channels if those are given."""
     text = str(value) if isinstance(value, str | int) else "x".join(map(str, value))
@@ -118,6 +131,14 @@ class ModelConfig:
     std: tuple[float, ...] | None = _option(
         None, "What they are then divided by.", lambda value: tuple(map(_positive, _numbers(value))), "likewise"
     )
+    resize: str | None = _option(
+        None,
+        "How a picture gets the model's size: crop, stretch or letterbox.",
+        _one_of("crop", "stretch", "letterbox"),
+        "the model's, or crop",
+    )
+    bgr: bool = _option(False, "The model takes blue, green and red, in that order.")
+    outputs: tuple[str, ...] = _option((), "End a model file at the tensors of these names.", _names, "its own")
 
     @property
     def name(self) -> str:
@@ -154,11 +175,23 @@ class Budget:
     )
     drop_gates: bool = _option(False, "Replace gates (squeeze-and-excitation) by their means.")
     keep_gates: bool = _option(False, "Accept a result that has no skips but still has gates.")
+    only: tuple[str, ...] = _option(
+        (), "Remove only these blocks' skips: layer1, layer2.0, 'blocks.[01].*'.", _names, "all"
+    )
+    max_flash: float | None = _option(None, "KiB of compiled weights.", _positive)
+    minimize: str | None = _option(None, "sram or cycles.", _one_of("sram", "cycles"), "sram; with `max_sram`, cycles")
+    metric: str | Callable[..., float] | None = _option(
+        None,
+        "file.py:function, which takes a model's predict function and returns your own score in points.",
+        _function,
+    )
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    time: float | None = _option(None, "Total time for gradient steps: 20s, 10m, 1h30m.", seconds_in, "10m")
+    time: float | None = _option(
+        None, "Total time for gradient steps: 20s, 10m, 1h30m.", seconds_in, "10m; in optimize, none"
+    )
     epochs: float | None = _option(None, "Total passes over the training images, in place of `time`.", _not_negative)
     batch_size: int | None = _option(None, "Images a step, on each device.", _integer(2, 65536), "24 to 128")
     methods: tuple[str, ...] = _option(

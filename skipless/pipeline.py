@@ -21,6 +21,7 @@ from skipless.nn.modes import tensors_in
 from skipless.progress import log
 from skipless.rewrite.block_graph import BlockGraph, extract_blocks
 from skipless.rewrite.exact import exact_network
+from skipless.rewrite.scope import Scope
 from skipless.student import SearchContext, Student
 from skipless.targets.limits import TargetLimits
 from skipless.targets.target import Target
@@ -59,7 +60,10 @@ class Job:
         self.budget, self.config = budget, with_default_method(config)
         self.method = from_names(self.config.methods, init=config.init, budget=budget.ratio or 1.0)
         self.limits = TargetLimits(target, budget.max_sram)
-        self.teacher, self.constraints = extract_blocks(teacher, example), self.limits.constraints
+        self.teacher, self.constraints = (
+            extract_blocks(teacher, example, scope=Scope(budget.only)),
+            self.limits.constraints,
+        )
         self.task = task_for(tensors_in(self.teacher.model(self.teacher.example())))
         self.exact, network = self.limits.try_exact(self.teacher, budget.ratio, budget.drop_gates)
         # It can be many times the teacher's size, so it is kept only if it is sure to be the result.

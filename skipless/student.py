@@ -5,7 +5,7 @@ import math
 import time
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from skipless import ranks
 from skipless.compress.allocation import Constraints
+from skipless.compress.plan import Plan, as_stored
 from skipless.config import Duration, TrainConfig
 from skipless.data.images import Images
 from skipless.graph.cost import graph_cost
@@ -23,7 +24,7 @@ from skipless.nn.folding import folded_copy
 from skipless.nn.modes import evaluating, tensors_in
 from skipless.progress import log, progress_bar
 from skipless.rewrite.block_graph import BlockGraph
-from skipless.tasks import Comparison, Score, Task
+from skipless.tasks import Classification, Comparison, Score, Task, are_probabilities
 from skipless.training.clock import Elapsed
 from skipless.training.loader import TrainLoader
 from skipless.training.optimizers import default_optimizer
@@ -63,10 +64,21 @@ class SearchContext:
         return ranks.first((joined, torch.cat(labels) if labels else None))
 
 
+class GivenStart(NamedTuple):
+    """A network that is fitted already, in the place of a warm start."""
+
+    title: str
+    key: str  # Names its checkpoint.
+    plan: Plan
+    network: nn.Module
+
+
 class Student:
-    def __init__(self, context: SearchContext, ratio: float) -> None:
-        self.context, self.ratio, self.title = context, ratio, f"Student at {ratio:g}×"
-        self.checkpoint = context.run.checkpoint(f"student-{ratio:g}")
+    def __init__(self, context: SearchContext, ratio: float, given: GivenStart | None = None) -> None:
+        self.context, self.ratio, self.given = context, ratio, given
+        self.title = given.title if given else f"Student at {ratio:g}×"
+        self.name = f"student-{given.key if given else format(ratio, 'g')}"
+        self.checkpoint = context.run.checkpoint(self.name)
 
     @property
     def score(self) -> Score | None:
@@ -106,7 +118,11 @@ class Student:
     def _start(self) -> None:
         method, began, teacher = self._method(), time.perf_counter(), self.context.teacher
         with progress_bar(f"{self.title}, {'warm start' if method.warm else 'start'}") as show:
-            network = method.build(teacher, teacher, self.context.loader.calibration(), show)
+            if self.given is None:
+                network = method.build(teacher, teacher, self.context.loader.calibration(), show)
+            else:
+                method.plan = as_stored(self.given.plan)
+                (network := method.build(teacher, teacher, None)).load_state_dict(self.given.network.state_dict())
         self.checkpoint.notes["start_seconds"] = time.perf_counter() - began
         self.checkpoint.layout, trained = method.layout(), method.with_extras(network).to(teacher.device)
         if method.why_unfinished(network):
@@ -121,7 +137,7 @@ class Student:
         (method, trained), context, loader = self._rebuilt(), self.context, self.context.loader
         assert context.cluster is not None
         optimizer_config = default_optimizer(method, loader.images.small, loader.batch_size)
-        where = (context.cluster, self.checkpoint, context.run.new_log(f"student-{self.ratio:g}"))
+        where = (context.cluster, self.checkpoint, context.run.new_log(self.name))
         trainer = Trainer(f"{self.title}, training", trained.network, method, optimizer_config, loader, *where)
         if not trainer.fit(end):
             log.warning("%s: the loss stopped being finite, so the earlier weights stay.", self.title)
@@ -162,7 +178,10 @@ class Student:
 
     def _method(self) -> MethodRunner:
         method = from_names(self.context.config.methods, init=self.context.config.init, budget=self.ratio)
-        method.logits, method.bare = True, method.can_be_bare
+        method.logits = isinstance(self.context.task, Classification) and not are_probabilities(
+            self.context.teacher_outputs[0]
+        )
+        method.bare = method.can_be_bare
         method.constraints, method.drop_gates = self.context.constraints, self.context.drop_gates
         return method
 

@@ -1,7 +1,7 @@
 """How a result's outputs are compared with its teacher's on the same inputs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -11,6 +11,10 @@ from torch.nn import functional as F
 TEMPERATURE = 4.0
 Z_95 = 1.96
 Z_NINE_IN_TEN = 1.282
+FIDELITY = 1.25  # An output may be so many times as far from the teacher's as that of the original's INT8 file.
+# On the estimated loss: the teacher has usually been trained on the held-out images, and is surer of them than of new ones.
+CAUTION = 1.5
+RANKS, NEIGHBOURS = 5, 12
 FAR = 0.3  # For outputs that are no logits: their error as a share of their deviation.
 
 
@@ -60,7 +64,8 @@ class Classification:
         return images > 0 and compare(logits, logits, None).drop_upper_bound <= max_drop
 
     def score(self, teacher: list[Tensor], result: list[Tensor], labels: Tensor | None) -> Score:
-        found, loss = compare(teacher[0], result[0], labels), divergence(result[0], teacher[0]).nan_to_num(1e9).item()
+        wanted, got = _as_logits(teacher[0], result[0])
+        found, loss = compare(wanted, got, labels), divergence(got, wanted).nan_to_num(1e9).item()
         return Score(
             loss, f"{found.agreement:.1f}% agreement and divergence {loss:.3g} on {found.images} held-out images", found
         )
@@ -81,14 +86,75 @@ class Fidelity:
         return False
 
     def score(self, teacher: list[Tensor], result: list[Tensor], labels: Tensor | None) -> Score:
-        # An output of one value, or one that never varies, is measured against its size.
-        spreads = [y.var(correction=0).maximum(0.01 * y.square().mean()) + 1e-30 for y in teacher]
-        errors = [(b - a).square().mean() / spread for a, b, spread in zip(teacher, result, spreads, strict=True)]
-        error = torch.stack(errors).max().sqrt().nan_to_num(1e9).item()
+        error = max(distances(teacher, result))
         return Score(error, f"outputs that are off by {error:.0%} of their deviation on held-out inputs")
 
     def shortfall(self, score: Score, max_drop: float) -> str | None:
         return f"has {score.summary}" if score.loss > FAR else None
+
+
+@dataclass
+class Allowance:
+    """How much of the accuracy that may be lost a result uses up."""
+
+    task: Task
+    max_drop: float
+    trusted: bool  # The inputs are real ones.
+    int8_distances: list[float] = field(default_factory=list)
+
+    def note_int8(self, teacher: list[Tensor], int8: list[Tensor]) -> None:
+        self.int8_distances = distances(teacher, int8)
+
+    def strain(self, teacher: list[Tensor], result: list[Tensor]) -> float:
+        """1 at the limit. It grows about as the squared error does, so the strains of separate errors add up."""
+        if isinstance(self.task, Classification):
+            return CAUTION * expected_drop(teacher[0], result[0]) / max(self.max_drop, 1e-6)
+        pairs = zip(distances(teacher, result), self.int8_distances, strict=True)
+        return max(own / (FIDELITY * usual + 1e-12) for own, usual in pairs) ** 2
+
+    def loss(self, strain: float) -> float:
+        """In points for a classifier, and else as a multiple of the distance of the original's INT8 file."""
+        classifies = isinstance(self.task, Classification)
+        return strain * max(self.max_drop, 1e-6) / CAUTION if classifies else FIDELITY * math.sqrt(strain)
+
+    def in_words(self, sram_kib: float, cycles: float, strain: float) -> str:
+        unit = " points lost" if isinstance(self.task, Classification) else "× the original's INT8 error"
+        return f"{sram_kib:,.0f} KiB, {cycles / 1e6:,.2f} M cycles, {self.loss(strain):.2f}{unit}"
+
+
+def distances(teacher: list[Tensor], result: list[Tensor]) -> list[float]:
+    """Each output's error as a share of its deviation. One that hardly varies is measured against its size."""
+    spreads = [y.var(correction=0).maximum(0.01 * y.square().mean()) + 1e-30 for y in teacher]
+    errors = [(b - a).square().mean() / spread for a, b, spread in zip(teacher, result, spreads, strict=True)]
+    return torch.stack(errors).sqrt().nan_to_num(1e9).tolist()
+
+
+def expected_drop(teacher: Tensor, result: Tensor) -> float:
+    """In points, under the teacher's probabilities, and steadier than a count of the few answers that change.
+
+    Each image's errors, on the teacher's first few classes, are also tried on the images of about the same margin.
+    """
+    teacher, result = _as_logits(teacher.cpu(), result.cpu())
+    top, classes = teacher.topk(min(RANKS, teacher.shape[1]))
+    got = result.gather(1, classes)
+    got[:, -1] = result.scatter(1, classes[:, :-1], -math.inf).amax(1)  # The last stands for all the others.
+    order = (top[:, 0] - top[:, 1]).argsort()
+    top, errors = top[order], (got - top)[order].nan_to_num(-1e9)
+    near = (torch.arange(len(top))[:, None] + torch.arange(-NEIGHBOURS, NEIGHBOURS + 1)).abs().clamp(max=len(top) - 1)
+    probabilities = top.softmax(1)
+    given = probabilities.gather(1, (top[:, None] + errors[near]).argmax(2))
+    return 100 * (probabilities[:, :1] - given).mean().item() if result.isfinite().all() else 100.0
+
+
+def are_probabilities(outputs: Tensor) -> bool:
+    return outputs.ndim == 2 and bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 0.1).all())
+
+
+def _as_logits(teacher: Tensor, result: Tensor) -> tuple[Tensor, Tensor]:
+    """A model file often ends in a softmax, which INT8 gives in steps of 1/256."""
+    if not are_probabilities(teacher):
+        return teacher, result
+    return teacher.clamp(min=1e-3).log(), result.clamp(min=1e-3).log()
 
 
 def task_for(outputs: list[Tensor]) -> Task:
@@ -108,7 +174,7 @@ def divergence(logits: Tensor, teacher: Tensor, temperature: float = TEMPERATURE
 
 def compare(teacher: Tensor, result: Tensor, labels: Tensor | None) -> Comparison:
     """Compare two sets of logits, image by image."""
-    teacher, result = teacher.cpu(), result.cpu()  # Apple's GPUs have no float64.
+    teacher, result = _as_logits(teacher.cpu(), result.cpu())  # Apple's GPUs have no float64.
     answers = teacher.argmax(1)
     if labels is None:
         probabilities = teacher.double().softmax(1)

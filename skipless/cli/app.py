@@ -24,8 +24,11 @@ from skipless.errors import option_spelling
 from skipless.interrupts import interrupt
 
 WRONG_INPUT, LIMIT_MISSED = 2, 3
-MODEL = "A timm name, torchvision:NAME, cifar_resnet20, file.py:factory, package.module:factory or a run's folder."
-DATA = "DIR/{train,val}/<class>/, DIR/<class>/, a flat folder, Parquet files, or digits, cifar10 or cifar100."
+MODEL = (
+    "FILE.onnx, FILE.tflite, a timm name, torchvision:NAME, cifar_resnet20, file.py:factory, package.module:factory or "
+    "a run's folder."
+)
+DATA = "DIR/{train,val}/<class>/, DIR/<class>/, a flat folder, Parquet files, FILE.npy, or digits, cifar10 or cifar100."
 
 Model = Annotated[str, Argument(help=MODEL)]
 Data = Annotated[str | None, Option(help=DATA)]
@@ -58,6 +61,16 @@ def _options(
 def inspect(model: Model, data: Data = None, as_json: Json = False, **options: Any) -> None:
     """Show each skip, how it would go and at what cost. With --data, score the model without each."""
     _finish(api.inspect(model, data, **options), as_json, views.show_inspection)
+
+
+@app.command()
+@with_options(api.OptimizeOptions.__annotations__)
+def optimize(model: Model, data: Data = None, as_json: Json = False, **options: Any) -> None:
+    """Fit a trained network to the chip --target, as INT8, and remove only the skips that pay."""
+    config = _numbered(model, options)
+    from skipless.commands.optimize import optimize
+
+    _finish(optimize(config, data).report, as_json, views.show_report)
 
 
 @app.command()
@@ -124,14 +137,14 @@ def export(model: Model, data: Data = None, as_json: Json = False, **options: An
 
 
 @app.command()
-@with_options(["target", "input_size", "out"])
+@with_options(["target", "input_size", "outputs", "out"])
 def report(
-    file: Annotated[Path, Argument(help="Any ONNX file.")],
+    file: Annotated[Path, Argument(help="Any ONNX or TFLite file.")],
     baseline: Annotated[Path | None, Option(help="Another to compare.", show_default="it, without skips")] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Show what an ONNX file costs, and what removing its skips would gain."""
+    """Show what a model file costs, and what removing its skips would gain."""
     config = _numbered(file, options)
     from skipless.commands.report import report
 

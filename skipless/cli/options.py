@@ -15,6 +15,7 @@ from skipless.config import GROUPS, NUMBER, OPTIONS
 
 _KEYWORDS = {*OPTIONS, "data", "baseline", "small", "model"}
 _MODEL_FLAGS = {"distill": ["--teacher"], "train": ["--model"]}
+_LISTS = ("only", "outputs")  # These take several words.
 _QUOTED = r"'(?:\\.|[^'\\])*'|\"(?:\\.|[^\"\\])*\""
 
 
@@ -35,10 +36,10 @@ def _parameter(name: str) -> inspect.Parameter:
     group, declared = OPTIONS[name]
     hint = get_annotations(GROUPS[group], format=Format.FORWARDREF)[declared.name]
     typed = (each for each in (bool, int, float, Path) if hint in (each, each | None) and name != "time")
-    kind: Any = list[str] if name == "method" else next(typed, str)
+    kind: Any = list[str] if name in ("method", *_LISTS) else next(typed, str)
     flag = _flag(name) + f"/--no-{name}" * (declared.default is True)
     shown = as_flags(declared.metadata["shown"]) or (
-        kind is not bool and declared.default is not None and str(declared.default)
+        kind is not bool and declared.default not in (None, ()) and str(declared.default)
     )
     option = Option(flag, help=as_flags(declared.metadata["help"]), show_default=shown)
     return inspect.Parameter(
@@ -47,11 +48,13 @@ def _parameter(name: str) -> inspect.Parameter:
 
 
 def join_values(words: list[str]) -> list[str]:
-    """Read `--mean 0.5 0.5 0.5` as `--mean 0.5,0.5,0.5`."""
+    """Read `--mean 0.5 0.5 0.5` as `--mean 0.5,0.5,0.5`, and `--only a b` as `--only a --only b`."""
     joined: list[str] = []
     for word in words:
         if joined[-2:-1] in (["--mean"], ["--std"]) and re.fullmatch(rf"-?{NUMBER},?", word):
             joined[-1] += f",{word}"
+        elif len(joined) > 1 and joined[-2] in map(_flag, _LISTS) and not word.startswith("-"):
+            joined += [joined[-2], word]
         else:
             joined.append(word)
     return joined
@@ -78,8 +81,10 @@ def _command_line(code: str) -> str | None:
     else:
         words = []
     for each in call.keywords:
-        value = _value(each.value, "x" if each.arg == "input_size" else ",")
-        words += [_flag(str(each.arg)), *([] if ast.unparse(each.value) == "True" else [value])]
+        values = [_value(each.value, "x" if each.arg == "input_size" else ",")]
+        if each.arg in _LISTS and isinstance(each.value, ast.Tuple):
+            values = list(map(_value, each.value.elts))
+        words += [_flag(str(each.arg)), *([] if ast.unparse(each.value) == "True" else values)]
     return shlex.join(words)
 
 

@@ -34,7 +34,7 @@ def show_inspection(facts: Inspection) -> None:
     for block in blocks:
         scores = [lesions["blocks"].get(block["path"], {}).get(name) for name in ("deleted", "cut")] if lesions else []
         macs = "" if block["exact_macs"] is None else f"{block['exact_macs'] / 1e6:,.1f} M"
-        plan.append([block["path"], block["how"], macs, *("" if each is None else f"{each:.1f}%" for each in scores)])
+        plan.append([block["name"], block["how"], macs, *("" if each is None else f"{each:.1f}%" for each in scores)])
     for rows in (held, plan):
         if rows[1:]:
             _figures(rows, range(2, len(rows[0])))
@@ -51,11 +51,22 @@ def show_inspection(facts: Inspection) -> None:
     )
     if skips and not blocks and not facts["obstacle"]:
         _line("Its branches fold into one convolution each.")
-    kind = "skip-free" if facts["gates"] else "plain"
+    kind = "converted" if facts.get("kept") else "skip-free" if facts["gates"] else "plain"
     exact = f"The exact {kind} network takes {(facts['exact_macs'] or 0) / facts['macs']:.2f}× the MACs."
     _line(as_flags(facts["obstacle"] or exact))
+    for each in facts.get("kept", ()):
+        _line(f"{each['block']} keeps its skip, as {each['why']}.")
     if gates := facts["gates"]:
         _line(f"{len(gates)} gates stay unless --drop-gates replaces them by their means: {', '.join(gates)}.")
+    if chip := facts.get("target"):
+        rows = [
+            [each["block"], f"{each['kib']:,.0f} KiB" if each["kib"] else "", each["advice"]] for each in chip["skips"]
+        ]
+        _figures([["Skip", "Needs", f"On {chip['name']}"], *rows], range(1, 2))
+        _line(
+            f"The peak is about {chip['sram_kib']:,.0f} KiB, at {chip['peak']}. Without the skips that pay it could be "
+            f"about {chip['least_kib']:,.0f} KiB (estimated; skipless optimize has the compiler confirm it)."
+        )
     for note in facts.get("notes", ()):
         _line(as_flags(note))
 

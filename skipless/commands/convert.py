@@ -47,6 +47,8 @@ def convert(model: nn.Module, example: Tensor, data: Any, config: Config) -> tup
             f"No smaller network could be shown to be within `max_drop={budget.max_drop:g}`, so this is the exact "
             f"conversion, at {job.exact.ratio:.2f} times the cost. Give `budget=1` for one of the model's size."
         )
+    if kept := job.teacher.kept:
+        missed.append(f"The result is not plain: {kept[0][0]} keeps its skip, as {kept[0][1]}.")
     if job.teacher.gates and not (budget.drop_gates or budget.keep_gates):
         missed.append(
             f"The result is {gates_left(job.teacher.gates)}. Give `drop_gates=True` and `data`, or `keep_gates=True`."

@@ -9,6 +9,7 @@ from torch import nn
 from skipless import pipeline, ranks
 from skipless.catalogue import DEFAULT_METHOD
 from skipless.commands.exporter import Exporter
+from skipless.commands.inputs import generated_source, matched_classes
 from skipless.commands.saving import TEACHER_FILE, add_data, run_report, save_run
 from skipless.commands.session import session
 from skipless.commands.teacher_check import check_on_data, tolerates_mirroring
@@ -18,7 +19,6 @@ from skipless.compress.plan import as_stored, random_student
 from skipless.config import Config
 from skipless.data.classes import ClassMap
 from skipless.data.images import FEWEST_IMAGES, Splits, split
-from skipless.data.listing import NOTHING
 from skipless.data.sources import DataSource, find_data
 from skipless.deploy.export import Exported
 from skipless.deploy.runtime import Session
@@ -31,7 +31,7 @@ from skipless.methods.starts import cut_student
 from skipless.nn.modes import noise_like, relative_error
 from skipless.nn.nonlinearities import gates_in
 from skipless.progress import phase
-from skipless.reports.figures import add_comparison
+from skipless.reports.figures import add_comparison, add_distances, has_accuracy
 from skipless.reports.result import Result
 from skipless.reports.schema import Report, Role
 from skipless.serialization.manifest import describe
@@ -43,7 +43,7 @@ from skipless.training.identity import data_identity, weights_digest
 from skipless.training.loader import TrainLoader
 from skipless.training.run_folder import opened_run
 from skipless.zoo.heads import reset_head
-from skipless.zoo.matching import check_no_empty_class, match_classifier
+from skipless.zoo.matching import check_no_empty_class
 from skipless.zoo.models import Classifier, open_teacher
 
 
@@ -57,13 +57,16 @@ def distill(config: Config, data: Any, command: str = "distill") -> Result:
             identity = {"command": "distill", "teacher": weights_digest(teacher.model), **data_identity(source)}
             identity["preprocessing"] = teacher.preprocessing.as_dict()
             classes = None if source is None else _match_classes(teacher, source, config)
-            job = _job(teacher, config, exporter, source is not None)
+            generates = source is None and config.budget.ratio is not None and teacher.preprocessing.known
+            job = _job(teacher, config, exporter, source is not None or generates)
+            if generates and job.must_narrow:
+                source = generated_source(teacher)
             if source is None and exporter.int8:
                 raise InputError("INT8, which an Ethos-U target needs too, is calibrated on images. Add `data`.")
             splits = (
                 None if source is None else _splits(job, teacher, source, classes, config, command, cluster.processes)
             )
-            if splits is not None and not config.labels.finetune:
+            if splits is not None and data is not None and not config.labels.finetune:
                 check_on_data(teacher, splits, classes, config)
             teacher_file = exporter.to_onnx(teacher)
             exporter.dry_run(teacher_file.content)
@@ -95,8 +98,10 @@ def distill(config: Config, data: Any, command: str = "distill") -> Result:
                     logits = [each(noise_like(result.preprocessing.example().repeat(4, 1, 1, 1))) for each in runners]
                 else:
                     logits, labels = outputs_of(runners, splits.test)
-                    add_comparison(report, compare(logits[0], logits[1], labels))
                     add_data(report, source, splits, {"teacher": teacher.model, "result": result.model})
+                    add_distances(report, logits[0], {"float": logits[1]})
+                    if has_accuracy(report):
+                        add_comparison(report, compare(logits[0], logits[1], labels))
                 if found.why_exact:
                     report["result"]["why_exact"] = option_spelling.get()(found.why_exact)
                     report["result"]["error_against_teacher"] = relative_error(logits[1], logits[0])
@@ -128,13 +133,14 @@ def _job(teacher: Classifier, config: Config, exporter: Exporter, has_data: bool
 def _identifying_options(config: Config) -> dict[str, Any]:
     budget, train = config.budget, config.train
     limits = {"budget": budget.ratio, "max_sram": budget.max_sram, "drop_gates": budget.drop_gates or None}
+    limits["only"] = list(budget.only) or None  # type: ignore[assignment]
     return limits | {"init": train.init, "method": sorted(train.methods), **asdict(config.labels)}
 
 
 def _match_classes(teacher: Classifier, source: DataSource, config: Config) -> ClassMap | None:
     """Make the teacher's outputs and the data's classes agree."""
     labels, train = config.labels, config.train
-    folders = [] if labels.ignore_labels else source.train.classes
+    folders = [] if labels.ignore_labels or not (teacher.classifies or labels.finetune) else source.train.classes
     if len(folders) < 2 and (labels.finetune or labels.only_these_classes):
         raise InputError(
             f"That option needs two or more class folders, and {source.name} has {len(folders)}. Make one a class."
@@ -154,8 +160,7 @@ def _match_classes(teacher: Classifier, source: DataSource, config: Config) -> C
         reset_head(teacher.head, len(names))
         teacher.classes = names
         return classes
-    labelled = NOTHING if labels.ignore_labels else source.train if folders else source.validation
-    return match_classifier(teacher, labelled, labels.only_these_classes)
+    return matched_classes(teacher, source, config)
 
 
 def _splits(
@@ -198,11 +203,14 @@ def _report(
     report["result"].update(
         {"exact": bool(found.why_exact), "gates": gates_in(result.model), "plan": as_stored(found.plan)}
     )
+    if job.teacher.kept:
+        report["result"]["kept"] = [{"block": name, "why": why} for name, why in job.teacher.kept]
     report["limits"] = {
         "budget": budget.ratio,
         "max_drop": budget.max_drop,
         "max_sram": budget.max_sram,
         "keep_gates": budget.keep_gates,
+        **({"only": list(budget.only)} if budget.only else {}),  # type: ignore[typeddict-item]
     }
     report["training"] = {
         "methods": job.method.names,
@@ -235,5 +243,6 @@ def _same_size_call(config: Config, source: DataSource | None) -> str:
     }
     given |= {"mean": model.mean, "std": model.std, "data": source.name if source else "DIR", **asdict(config.labels)}
     given |= {"drop_gates": budget.drop_gates, "keep_gates": budget.keep_gates, "budget": 1, "time": "10m"}
+    given |= {"resize": model.resize, "bgr": model.bgr, "outputs": model.outputs, "only": budget.only}
     keywords = ", ".join(f"{name}={value!r}" for name, value in given.items() if value)
     return f"`skipless.distill({repr(model.source) if isinstance(model.source, str) else 'model'}, {keywords})`"

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from skipless.commands.exporter import Exporter
+from skipless.commands.inputs import matched_classes
 from skipless.commands.saving import DERIVED, TEACHER_FILE, data_facts, save_run, scored_report, write_files
 from skipless.commands.teacher_check import check_on_data
 from skipless.compress.calibration import MOST_IMAGES
 from skipless.config import NUMBERED, OPTIONS, Config
 from skipless.data.classes import match_listing
 from skipless.data.images import Splits, split
-from skipless.data.listing import NOTHING
 from skipless.data.preprocessing import Preprocessing
 from skipless.data.sources import TENSORS, find_data
 from skipless.deploy import bundle
+from skipless.deploy.interface import Interface
 from skipless.errors import InputError, first_line, name_list
 from skipless.files import RUNS, check_free, check_writable, fresh_folder, locked
 from skipless.progress import phase
@@ -27,8 +28,8 @@ from skipless.serialization.store import MODEL_FILE, load_with_about
 from skipless.training.hardware import using_device
 from skipless.training.identity import data_identity
 from skipless.training.run_folder import stored_identity
-from skipless.zoo.matching import match_classifier
 from skipless.zoo.models import Classifier, open_teacher
+from skipless.zoo.names import is_file
 
 WRITTEN = (bundle.ONNX_FILE, *DERIVED, bundle.FOLDER, REPORT_FILE, PAGE_FILE)
 
@@ -38,7 +39,9 @@ def export(config: Config, data: Any) -> Report:
     exporter, model = Exporter.of(config.export, config.budget.max_sram), config.model.source
     if config.budget.max_sram is not None and not (exporter.target and exporter.target.vela):
         raise InputError("In export, `max_sram` is what Vela compiles for. Add an Ethos-U `target`, or drop it.")
-    is_run = isinstance(model, str) and (Path(model).is_dir() or ("/" in model and ":" not in model))
+    is_run = (
+        isinstance(model, str) and (Path(model).is_dir() or ("/" in model and ":" not in model)) and not is_file(model)
+    )
     with using_device(config.devices.device):
         report = _export_run(Path(config.model.name), config, data) if is_run else _export_model(config, exporter, data)
     result = report["result"]
@@ -63,10 +66,7 @@ def _export_model(config: Config, exporter: Exporter, data: Any) -> Report:
         source, splits = None if data is None else find_data(data), None
         model = open_teacher(config.model, source)
         if source is not None:
-            labelled = (
-                NOTHING if config.labels.ignore_labels else source.train if source.train.classes else source.validation
-            )
-            classes = match_classifier(model, labelled, config.labels.only_these_classes)
+            classes = matched_classes(model, source, config)
             splits = _checked(split(source, model.preprocessing, classes, 0, 0, MOST_IMAGES), source.name)
             check_on_data(model, splits, classes, config)
         report, files = scored_report(config, "export", model, exporter, source, splits)
@@ -90,14 +90,21 @@ def _export_run(folder: Path, config: Config, data: Any) -> Report:
         stored, (network, about) = _stored_report(folder), load_with_about(folder)
         if "preprocessing" not in about:
             raise InputError(f"{folder / MODEL_FILE} is not the run's own. Write it again with `resume=True`.")
-        model = Classifier(network, Preprocessing.from_dict(about["preprocessing"]), about["classes"])
+        model = Classifier(
+            network,
+            Preprocessing.from_dict(about["preprocessing"]),
+            about["classes"],
+            interface=Interface.in_about(about),
+        )
+        if stored.pop("optimization", None) and own:
+            raise InputError(f"{folder} holds the files that optimize chose. Name another folder with `out`.")
         exporter = Exporter.of(config.export, config.budget.max_sram or stored.get("limits", {}).get("max_sram"))
         if data is not None and not exporter.int8:
             raise InputError("`data` is for calibrating and scoring INT8. Add `int8=True`, or drop it.")
         file = exporter.to_onnx(model)
         floats: dict[Role, bytes] = {"teacher": (folder / TEACHER_FILE).read_bytes()} if "teacher" in stored else {}
         floats["result"] = file.content
-        earlier = {key: stored.pop(key) for key in ("int8", "npu", "target") if key in stored}
+        earlier = {key: stored.pop(key) for key in ("int8", "npu", "target", "metric") if key in stored}
         stored = migrations.report(stored, folder, lambda: dict(new_report("export", floats)))
         stored["limits"] |= {name: getattr(config.budget, name) for name in config.given & {"max_drop", "max_sram"}}
         report: Report = stored | {"classes": model.classes}
@@ -132,7 +139,7 @@ def _stored_report(folder: Path) -> Any:
 def _images(folder: Path, report: Report, data: Any, model: Classifier) -> tuple[Splits, DataFacts]:
     """The run's own splits, or those of other data."""
     used = report.get("data", {})
-    if data is None and used.get("name", TENSORS) == TENSORS:
+    if data is None and (used.get("name", TENSORS) == TENSORS or used.get("generated")):
         raise InputError("INT8 is calibrated on images, and this run had no folder of them. Add `data`.")
     try:
         source = find_data(used["name"] if data is None else data)
@@ -150,10 +157,12 @@ def _images(folder: Path, report: Report, data: Any, model: Classifier) -> tuple
             "it. Put them back, or name the images to use with `data`."
         )
     labelled = source.train if source.train.classes else source.validation
-    unlabelled = not labelled.classes or (same and report["result"]["accuracy"] is None)
+    unlabelled = not (labelled.classes and model.classifies) or (same and report["result"]["accuracy"] is None)
     classes = None if unlabelled else match_listing(labelled, model.classes, model.outputs, False)
+    if used.get("generated"):  # These images are real.
+        used = report["data"] = {}
     set_aside = used.get("set_aside", used.get("chosen_on", 0)) if same else 0
-    most = MOST_IMAGES if report["command"] in ("convert", "export") else None
+    most = MOST_IMAGES if report["command"] in ("convert", "export", "optimize") else None
     splits = _checked(split(source, model.preprocessing, classes, 1, set_aside, most), source.name)
     return splits, {**data_facts(source, splits), "may_overlap": bool(used) and not same and splits.test_is_training}
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from skipless.commands.inputs import HEADROOM
 from skipless.config import ExportConfig
 from skipless.data.images import Images, Splits
 from skipless.deploy import bundle, quantise
@@ -15,7 +16,7 @@ from skipless.deploy.camera import CAMERA, with_camera_input
 from skipless.deploy.export import DEFAULT_OPSET, OPSETS, Exported, check_opset, to_onnx
 from skipless.deploy.runtime import Session
 from skipless.errors import InputError
-from skipless.reports.figures import comparison_facts, latency_facts
+from skipless.reports.figures import add_distances, comparison_facts, has_accuracy, latency_facts
 from skipless.reports.schema import Int8Facts, Report, Role
 from skipless.targets.target import Target, fit_of, open_target
 from skipless.targets.vela import compile_with_vela
@@ -56,7 +57,7 @@ class Exporter:
     def to_onnx(self, classifier: Classifier) -> Exported:
         return to_onnx(classifier.model, classifier.preprocessing.example(), self.opset, classifier.about())
 
-    def dry_run(self, content: bytes) -> None:
+    def dry_run(self, content: bytes, compiling: bool = True) -> None:
         """Raise now what would stop this kind of network at the end of a run."""
         if not self.int8:
             return
@@ -65,8 +66,9 @@ class Exporter:
             from skipless.deploy.tflite import to_tflite  # Needs the extra `npu`.
             from skipless.deploy.tflite_check import check_tflite
 
-            check_tflite(tflite := to_tflite(int8), int8, list(Session(content).noise.values()))
-            compile_with_vela(tflite.content, self.target.vela, None)
+            check_tflite(tflite := to_tflite(int8), int8, Session(content).noise_to_run())
+            if compiling:
+                compile_with_vela(tflite.content, self.target.vela, None)
 
     def export(
         self, report: Report, floats: dict[Role, bytes], splits: Splits | None, known: Sequence[Tensor] = ()
@@ -75,6 +77,8 @@ class Exporter:
 
         `known` are the logits of the `floats` on the validation images, if the caller has them.
         """
+        if self.camera and Session(floats["result"]).interface:
+            raise InputError("The files made from a model file keep its input. Drop `input`.")
         if self.camera and report["preprocessing"]["mean"] is None:
             raise InputError(
                 "The model's normalisation is not known, so it cannot go into the file. Give `mean` and `std`."
@@ -83,14 +87,16 @@ class Exporter:
         if self.int8:
             assert splits is not None
             inputs = calibration_inputs(splits.train)
+            headroom = HEADROOM if report.get("data", {}).get("generated") else 1.0
             quantised = {
-                name: quantise.best_quantised(content, inputs, self.symmetric) for name, content in floats.items()
+                name: quantise.best_quantised(content, inputs, self.symmetric, headroom=headroom)
+                for name, content in floats.items()
             }
             int8 = {name: each.content for name, each in quantised.items()}
             unscored = [*floats.values(), *int8.values()][len(known) :]
             logits, labels = outputs_of([Session(each).logits for each in unscored], splits.test)
             logits = [*known, *logits]
-            report["int8"] = _int8_facts(quantised, logits, labels)
+            report["int8"] = _int8_facts(report, quantised, logits, labels)
             report["int8"]["calibrated_on"] = len(inputs)
             files[bundle.INT8_FILE] = int8["result"]
             if self.target is not None and self.target.vela is not None:
@@ -114,31 +120,41 @@ class Exporter:
         assert self.target is not None and self.target.vela is not None
         report["npu"], best = compile_all(int8, self.target)
         tflite, compiled = to_tflite(int8["result"], best.split_pools), best.chosen
-        (logits,), labels = outputs_of([LiteSession(tflite.content).logits], images)
+        (logits,), labels = outputs_of([LiteSession(tflite.content, False, tflite.output_orders).logits], images)
         if self.camera:
             normalisation = report["preprocessing"]["mean"], report["preprocessing"]["std"]
             tflite = to_tflite(int8["result"], best.split_pools, normalisation)
             compiled = compile_with_vela(tflite.content, self.target.vela, compiled.budget_kib)
             report["npu"]["result"]["best"] |= {"chosen": compiled.facts()}
         report["npu"]["tflite"] = check_tflite(tflite, int8["result"], inputs)
-        report["npu"]["tflite"]["comparison"] = comparison_facts(compare(reference, logits, labels))
+        if has_accuracy(report):
+            report["npu"]["tflite"]["comparison"] = comparison_facts(compare(reference, logits, labels))
+        add_distances(report, reference, {"TFLite": logits})
         return {bundle.TFLITE_FILE: tflite.content, bundle.VELA_FILE: compiled.content}
 
 
 def calibration_inputs(images: Images) -> list[np.ndarray]:
     batches = (x.contiguous().numpy()[:, None] for x in images.inputs())
-    return list(itertools.islice(itertools.chain.from_iterable(batches), 512 if images.small else 128))
+    return list(itertools.islice(itertools.chain.from_iterable(batches), 512 if images.small else 80))
 
 
-def _int8_facts(quantised: dict[Role, quantise.Quantised], logits: list[Tensor], labels: Tensor | None) -> Int8Facts:
+def _int8_facts(
+    report: Report, quantised: dict[Role, quantise.Quantised], logits: list[Tensor], labels: Tensor | None
+) -> Int8Facts:
     """`logits` are those of each float file, then those of each INT8 file."""
     before, after = (dict(zip(quantised, half, strict=False)) for half in (logits, logits[len(quantised) :]))
-    own = {name: compare(before[name], after[name], labels) for name in quantised}
     latencies = latency_facts({name: each.content for name, each in quantised.items()})
     facts: Any = {
-        name: {"accuracy": own[name].accuracy, "mends": each.mends, "errors": each.errors, **latencies[name]}
-        for name, each in quantised.items()
+        name: {"mends": each.mends, "errors": each.errors, **latencies[name]} for name, each in quantised.items()
     }
+    add_distances(
+        report, logits[0], {"INT8": after["result"]} | ({"original": after["teacher"]} if "teacher" in after else {})
+    )
+    if not has_accuracy(report):
+        return facts
+    own = {name: compare(before[name], after[name], labels) for name in quantised}
+    for name in quantised:
+        facts[name]["accuracy"] = own[name].accuracy
     against_first = compare(logits[0], after["result"], labels)
     return facts | {"against_float": comparison_facts(own["result"]), "comparison": comparison_facts(against_first)}
 

@@ -18,11 +18,16 @@ from skipless.graph.trace import trace
 from skipless.graph.utilisation import utilisation
 from skipless.nn.blocks import ResidualBlock
 from skipless.nn.nonlinearities import carry_rule
+from skipless.optimization.paying import needs, paying_blocks
+from skipless.optimization.ranking import Goal
 from skipless.progress import log
 from skipless.reports.schema import Inspection
 from skipless.rewrite.block_graph import BlockGraph, extract_blocks
 from skipless.rewrite.exact import exact_block
 from skipless.rewrite.linearize import CannotCarry
+from skipless.rewrite.scope import Scope
+from skipless.targets.cost_model import CostModel
+from skipless.targets.target import Target, open_target
 from skipless.training.hardware import best_device, device_name, to_device, using_device
 from skipless.zoo.matching import match_classifier
 from skipless.zoo.models import open_model, open_teacher
@@ -33,6 +38,7 @@ LESION_IMAGES, SMALL_LESION_IMAGES = 200, 2000
 
 def inspect(config: Config, data: Any) -> Inspection:
     """The structure does not depend on the weights, so none are downloaded unless there are images to score."""
+    target = None if config.export.target is None else open_target(config.export.target)
     source = None if data is None else find_data(data)
     classifier = open_model(config.model, source, pretrained=False)
     example = classifier.preprocessing.example()
@@ -56,38 +62,53 @@ def inspect(config: Config, data: Any) -> Inspection:
     }
     facts |= {"macs": cost.macs, "parameters": cost.parameters, "peak_activation_bytes": cost.peak_activations}
     facts["utilisation"] = utilisation(classifier.model, example)
+    if target is not None:
+        facts["target"] = _on_target(extract_blocks(classifier.model, example, True, Scope(optional=True)), target)
     try:
         plan = removal_plan(extract_blocks(classifier.model, example), example)
     except InputError as error:
         return facts | {"blocks": [], "gates": [], "exact_macs": None, "obstacle": str(error)}
+    if source is None or not classifier.classifies:
+        return facts | plan
     with using_device(config.devices.device):
-        return (
-            facts | plan | ({} if source is None else _lesions(config.model, source, config.labels.only_these_classes))
-        )
+        return facts | plan | _lesions(config.model, source, config.labels.only_these_classes)
+
+
+def _on_target(block_graph: BlockGraph, target: Target) -> dict[str, Any]:
+    model = CostModel(block_graph, target)
+    (paying, least), whole = paying_blocks(model, Goal()), model.estimate([])
+    advice = {True: "removing it would pay", False: "it stays: it is within the peak that other layers set"}
+    skips = [
+        {"block": block_graph.names[path], "kib": kib, "pays": path in paying, "advice": advice[path in paying]}
+        for path, kib in needs(model).items()
+    ]
+    skips += [
+        {"block": name, "kib": None, "pays": False, "advice": f"it stays: {why}"} for name, why in block_graph.kept
+    ]
+    figures = {"sram_kib": whole.sram_kib, "peak": whole.peak, "least_kib": min(least, whole.sram_kib)}
+    return {"name": target.name, **figures, "skips": skips}
 
 
 def removal_plan(block_graph: BlockGraph, example: Tensor) -> dict[str, Any]:
-    blocks, obstacles = [], []
+    blocks, obstacles = list[dict[str, Any]](), []
+    facts = {
+        "blocks": blocks,
+        "gates": block_graph.gates,
+        "kept": [{"block": name, "why": why} for name, why in block_graph.kept],
+    }
     for path in block_graph.nodes:
-        block = block_graph.block(path)
+        block, named = block_graph.block(path), {"path": path, "name": block_graph.names[path]}
         x = example.new_zeros(1, block.convs[0].in_channels, *block.input_size)
         try:
-            blocks.append(
-                {"path": path, "how": _how(block), "exact_macs": graph_cost(trace(exact_block(block), x)).macs}
-            )
+            blocks.append({**named, "how": _how(block), "exact_macs": graph_cost(trace(exact_block(block), x)).macs})
         except CannotCarry as reason:
-            blocks.append({"path": path, "how": "by a warm start only", "exact_macs": None})
+            blocks.append({**named, "how": "by a warm start only", "exact_macs": None})
             obstacles.append(f"{path} has no exact plain form: {reason}.")
     if obstacles:
         way_out = f"With `data`, convert and distill fit such blocks ({len(obstacles)} here) to the teacher."
-        return {
-            "blocks": blocks,
-            "gates": block_graph.gates,
-            "exact_macs": None,
-            "obstacle": f"{obstacles[0]} {way_out}",
-        }
-    macs = graph_cost(block_graph.graph).macs + sum(block["exact_macs"] for block in blocks)  # type: ignore[misc]
-    return {"blocks": blocks, "gates": block_graph.gates, "exact_macs": macs, "obstacle": None}
+        return facts | {"exact_macs": None, "obstacle": f"{obstacles[0]} {way_out}"}
+    macs = graph_cost(block_graph.graph).macs + sum(block["exact_macs"] for block in blocks)
+    return facts | {"exact_macs": macs, "obstacle": None}
 
 
 def _how(block: ResidualBlock) -> str:

@@ -1,14 +1,19 @@
-"""`skipless report`: any ONNX file beside a baseline or, if it has skips, beside its own layers without them."""
+"""`skipless report`: any model file beside a baseline or, if it has skips, beside its own layers without them."""
 
+from dataclasses import asdict
 from pathlib import Path
+
+import torch
 
 from skipless.config import NUMBERED, Config
 from skipless.deploy.cutting import without_skips
+from skipless.deploy.export import to_onnx
 from skipless.deploy.graphs import Graph
-from skipless.deploy.loading import load_onnx
+from skipless.deploy.loading import LoadedOnnx, load_onnx
 from skipless.deploy.quantise import quantised_for_timing
 from skipless.deploy.structure import read_structure
 from skipless.files import RUNS, as_json, check_free, check_writable, fresh_folder, locked, write_all
+from skipless.importers.files import import_file
 from skipless.reports.figures import PAGE_FILE, REPORT_FILE, new_report
 from skipless.reports.page import page
 from skipless.reports.schema import Report, Role
@@ -22,12 +27,12 @@ def report(config: Config, baseline: Path | None) -> Report:
         check_free(out, (PAGE_FILE, REPORT_FILE))
         check_writable(RUNS if out == NUMBERED else out)
     chip = None if config.export.target is None else open_target(config.export.target)
-    given = load_onnx(path, size)
+    given = _loaded(path, size, config.model.outputs)
     files: dict[Role, bytes] = {"result": given.simplified}
     titles: dict[Role, str] = {"result": "This file"}
     checked: Role = "result"
     if baseline is not None:
-        files, titles = {"teacher": load_onnx(baseline, size).simplified, **files}, {"teacher": "Baseline", **titles}
+        files, titles = {"teacher": _loaded(baseline, size, ()).simplified, **files}, {"teacher": "Baseline", **titles}
     elif (cut := without_skips(given.simplified)) is not None:
         skips, left = (read_structure(each).skips for each in (given.simplified, cut))
         files, checked = {"teacher": given.simplified, "result": cut}, "teacher"
@@ -52,3 +57,13 @@ def report(config: Config, baseline: Path | None) -> Report:
             facts["folder"] = str(out)
             write_all({out / PAGE_FILE: page(facts), out / REPORT_FILE: as_json(facts)})
     return facts
+
+
+def _loaded(path: Path, size: tuple[int, ...] | None, outputs: tuple[str, ...]) -> LoadedOnnx:
+    if path.suffix.lower() != ".tflite":
+        return load_onnx(path, size, outputs)
+    interface = (imported := import_file(path, size, outputs)).interface
+    content = to_onnx(
+        imported.model, torch.zeros(1, *interface.planar_shape), about={"interface": asdict(interface)}
+    ).content
+    return LoadedOnnx(content, content)

@@ -42,6 +42,10 @@ def run_report(config: Config, command: str, files: Mapping[Role, Exported], res
         {"name": config.model.name, "device": device_name(), "titles": {name: TITLES[name] for name in files}}
     )
     report.update({"preprocessing": result.preprocessing.as_dict(), "classes": result.classes})
+    if not result.classifies:
+        sizes = result.output_sizes
+        names = result.interface.output_names if result.interface else [f"output{at}" for at in range(len(sizes))]
+        report["fidelity"] = {"outputs": dict(zip(names, sizes, strict=True)), "distances": {}}
     return report
 
 
@@ -116,6 +120,7 @@ def data_facts(source: DataSource, splits: Splits) -> DataFacts:
         "quoted_on": "held-out training images" if splits.test_is_training else "validation images",
         "unreadable": splits.unreadable,
         "left_out": [part.left_out for part in (source.train, source.validation) if part.left_out],
+        **({"generated": True} if source.generated else {}),  # type: ignore[typeddict-item]
     }
 
 

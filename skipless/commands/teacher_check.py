@@ -45,7 +45,8 @@ def check_on_data(teacher: Classifier, splits: Splits, classes: ClassMap | None,
     scored = "not scored" if score is None else f"{score:.1f}% on {len(sample)} {kind} images"
     why = "as `ignore_labels` asks" if config.labels.ignore_labels else "as the images are not sorted into classes"
     mapping = f"no labels, {why}" if classes is None else classes.how
-    log.info("Teacher %s: %s; %d classes, %s.", config.model.name, scored, teacher.outputs, mapping)
+    outputs = f"{teacher.outputs} classes, {mapping}" if teacher.classifies else "its outputs are no classes"
+    log.info("Teacher %s: %s; %s.", config.model.name, scored, outputs)
     log.info("Input: %s.", teacher.preprocessing)
 
 
@@ -72,6 +73,8 @@ def check_teacher(teacher: Classifier, images: Images) -> float | None:
 
 def tolerates_mirroring(teacher: Classifier, images: Images) -> bool:
     """Whether mirrored pictures are worth learning from. Those of digits and text are not."""
+    if not teacher.classifies:  # Its answers are meant to move with the picture.
+        return not images.normalised
     device = best_device()
     with evaluating(to_device(teacher.model)):
         views = [lambda x: teacher.model(x.to(device)), lambda x: teacher.model(x.to(device).flip(3))]

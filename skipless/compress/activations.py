@@ -1,11 +1,13 @@
 """The teacher's and the student's feature maps as they move through the networks, in bounded memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from skipless import ranks
 from skipless.compress.calibration import STORED
+from skipless.graph.topology import nodes_between
 from skipless.graph.trace import computed, section, sources
 from skipless.nn.precision import autocast_bfloat16, fast_dtype, inference_copy
 from skipless.rewrite.block_graph import BlockGraph
@@ -55,23 +57,38 @@ class ActivationPair:
         for stream in (self.teacher, self.student):
             stream.hold(least, most)
 
+    def advance_to(self, teacher: BlockGraph, reached: str | None, path: str, fitted: Mapping[str, nn.Module]) -> None:
+        """From the output of the block `reached` to the input of the one at `path`. `fitted` are the student's so far."""
+        if _start_for(teacher, reached, path).op == "placeholder":
+            for stream in (self.teacher, self.student):
+                stream.maps, stream.steps = [], []
+        self.teacher.advance(_between(teacher.reference, _start_for(teacher.reference, reached, path), path))
+        if self.student is not self.teacher:
+            self.student.advance(_between(teacher, _start_for(teacher, reached, path), path, fitted))
 
-def between(teacher: BlockGraph, reached: str | None, path: str, skipping: bool = False) -> Function | None:
-    """The layers after the block `reached` and before the one at `path`; with `skipping`, not the blocks among them."""
-    start = next(computed(teacher.graph)) if reached is None else teacher.nodes[reached]
+
+def _between(
+    teacher: BlockGraph, start: fx.Node, path: str, fitted: Mapping[str, nn.Module] | None = None
+) -> Function | None:
+    """The layers after `start` and before the block at `path`. With `fitted`, blocks among them are those, or go."""
     if (end := sources(teacher.nodes[path])[0]) is start:
         return None
     part = section(teacher.graph, [start], end)
-    for node in [node for node in part.graph.nodes if skipping and node.target in teacher.nodes]:
-        node.replace_all_uses_with(node.args[0])
-        part.graph.erase_node(node)
-    part.recompile()
+    for target in [node.target for node in part.graph.nodes if fitted is not None and node.target in teacher.nodes]:
+        part.set_submodule(target, copy.deepcopy((fitted or {}).get(target, nn.Identity())))
 
     def run(x: Tensor) -> Tensor:
         with autocast_bfloat16(teacher.device):
             return part(x.to(teacher.dtype, copy=True))
 
     return run
+
+
+def _start_for(teacher: BlockGraph, reached: str | None, path: str) -> fx.Node:
+    """The block `reached` if the one at `path` needs nothing from before it, and else the network's input."""
+    first = next(computed(teacher.graph))
+    start, end = first if reached is None else teacher.nodes[reached], sources(teacher.nodes[path])[0]
+    return first if first in nodes_between(start, end, sources) else start
 
 
 def run_in_batches(module: nn.Module, batches: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -98,7 +98,9 @@ def best_plan(teacher: BlockGraph, budget: float, constraints: Constraints, erro
     """A price on MACs and parameters makes the blocks' choices independent; the least price that fits is searched."""
     rest, whole = graph_cost(teacher.graph), teacher.cost
     room = np.array([budget * whole.macs - rest.macs, budget * whole.parameters - rest.parameters])
-    starting = _options(teacher, constraints, errors, peak_allowed(teacher, budget, constraints), np.maximum(room, 1))
+    starting = options_at_blocks(
+        teacher, constraints, errors, peak_allowed(teacher, budget, constraints), np.maximum(room, 1)
+    )
 
     def spent(picks: list[tuple[_Options, int]]) -> np.ndarray:
         plan = _joined(teacher, picks)
@@ -203,7 +205,7 @@ def peak_allowed(teacher: BlockGraph, budget: float, constraints: Constraints) -
     return min(cap, constraints.peak_activations, teacher.cost.peak_activations if budget <= 1 else math.inf)
 
 
-def _options(
+def options_at_blocks(
     teacher: BlockGraph, constraints: Constraints, errors: ErrorCurves, peak: float, room: np.ndarray
 ) -> list[list[_Options]]:
     """What can start at each block."""

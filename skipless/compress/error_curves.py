@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skipless.compress.activations import ActivationPair, between
+from skipless.compress.activations import ActivationPair
 from skipless.compress.allocation import Curve, ErrorCurves, Shape, can_delete, can_join, can_split, narrowable
 from skipless.compress.candidates import Candidates, FitSettings, mean_error
 from skipless.compress.factoring import FILTERS, GROUP, spatial_factors
@@ -29,17 +29,23 @@ EXTRAPOLATION_PENALTY = 1.0
 FACTORING_SHARE = 0.5  # Of what a group's filters miss; the fit takes the rest from other groups.
 
 
-def error_curves(teacher: BlockGraph, even: Plan, batches: list[Tensor], fisher: FisherFactors) -> ErrorCurves:
+def error_curves(
+    teacher: BlockGraph,
+    even: Plan,
+    batches: list[Tensor],
+    fisher: FisherFactors,
+    last_weight: float = LAST_BLOCK_WEIGHT,
+) -> ErrorCurves:
     activations, reached = ActivationPair(batches[:BATCHES]), None
     activations.student = activations.teacher
     *hidden, final = fisher[even[-1].paths[-1]]
-    fisher = fisher | {even[-1].paths[-1]: [*hidden, LAST_BLOCK_WEIGHT**0.5 * final]}
+    fisher = fisher | {even[-1].paths[-1]: [*hidden, last_weight**0.5 * final]}
     curves: dict[Shape, Curve] = {}
     deleted, macs, usual, factored, streams = {}, {}, [], {}, {}
     stage_ends = [stage[-1] for stage in teacher.stages()]
     for block_plan in even:
         (path,), first_block = block_plan.paths, teacher.block(block_plan.paths[0])
-        activations.teacher.advance(between(teacher.reference, reached, path))
+        activations.advance_to(teacher, reached, path, {})
         macs[path], reached = block_cost(teacher, block_plan).macs, path
         if len(first_block.convs) - starts_depthwise(first_block) < 2:
             curves[block_plan.paths, False] = [1], [0.0]

@@ -37,7 +37,8 @@ def fisher_factors(teacher: BlockGraph, batches: Sequence[Tensor]) -> FisherFact
             outputs = tensors_in(teacher.graph(batch.to(teacher.dtype, copy=True).requires_grad_().clone()))
         outputs = [output for output in outputs if output.requires_grad]
         directions = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
-        gradients = torch.autograd.grad(outputs, list(values.values()), directions)
+        directions = list(map(torch.div, directions, output_scales(outputs), strict=True))
+        gradients = torch.autograd.grad(outputs, list(values.values()), directions, materialize_grads=True)
         for layer, gradient in zip(values, gradients, strict=True):
             pixels = gradient.movedim(1, -1).flatten(0, 2)
             moment = gram(pixels[:: 1 + len(pixels) * len(batches) // ROWS | 1]) * gradient[0, 0].numel()
@@ -47,6 +48,17 @@ def fisher_factors(teacher: BlockGraph, batches: Sequence[Tensor]) -> FisherFact
         values.clear()
     roots = {layer: _root(ranks.mean(moments.pop(layer) / len(numbers))) for layer in watched}
     return {path: [roots[layer] for layer in each] for path, each in layers.items()}
+
+
+def output_scales(outputs: list[Tensor]) -> list[Tensor]:
+    """What each channel's error is measured against, or a detector's boxes would swamp its scores. Logits are alike."""
+    if len(outputs) == 1 and outputs[0].ndim <= 2:
+        return [outputs[0].new_ones(())]
+    scales = []
+    for y in (output.detach().float() for output in outputs):
+        others = [0, 2, 3] if y.ndim == 4 else list(range(y.ndim - (y.ndim == 3)))
+        scales.append(y.std(others, correction=0, keepdim=True) + 0.1 * y.square().mean().sqrt() + 1e-12)
+    return [scale.to(y) for scale, y in zip(scales, outputs, strict=True)]
 
 
 def _root(moment: Tensor) -> Tensor:

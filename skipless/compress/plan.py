@@ -1,7 +1,7 @@
 """The shape of a student: which blocks merge or go, how wide each layer is, and what that costs."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,11 +11,11 @@ from torch import nn
 
 from skipless.compress.factoring import GROUP
 from skipless.graph.cost import Cost
-from skipless.nn.blocks import PlainBlock, ResidualBlock
+from skipless.nn.blocks import PlainBlock, ResidualBlock, SkipBlock
 from skipless.nn.convs import conv_with, is_depthwise
 from skipless.nn.nonlinearities import Gate, contains, reindex
 from skipless.rewrite.block_graph import BlockGraph
-from skipless.rewrite.exact import exact_block
+from skipless.rewrite.exact import cheapest_exact_block, exact_block
 from skipless.serialization import migrations
 
 
@@ -30,6 +30,9 @@ class BlockPlan:
     reads: int | None = None  # How many channels it takes from the group before, if not all.
     inputs: tuple[int, ...] = ()  # Which of the teacher's those are, once it is fitted.
     filters: int | None = None  # If a split convolution is factored, the spatial filters for each GROUP of channels.
+    exact: bool = False  # The block is converted exactly, and is not fitted.
+    keeps_skip: bool = False  # It is only narrowed.
+    outputs: tuple[int, ...] = ()  # If it keeps its skip, the teacher's channels that it gives out, if not all.
 
 
 Plan = list[BlockPlan]  # A block that is in no group is deleted.
@@ -46,7 +49,8 @@ def from_stored(stored: list[dict[str, Any]], teacher: BlockGraph) -> Plan:
 
 def written(plan: Plan) -> dict[str, tuple[int, ...]]:
     """The teacher's channels that a block gives out, for those that do not give all."""
-    return {block_plan.paths[-1]: after.inputs for block_plan, after in pairwise(plan) if after.reads}
+    read = {block_plan.paths[-1]: after.inputs for block_plan, after in pairwise(plan) if after.reads}
+    return read | {block_plan.paths[-1]: block_plan.outputs for block_plan in plan if block_plan.outputs}
 
 
 def starts_depthwise(first_block: ResidualBlock) -> bool:
@@ -141,16 +145,25 @@ def block_cost(teacher: BlockGraph, block_plan: BlockPlan, writes: int | None = 
 
 
 def writes_of(plan: Plan) -> list[int | None]:
-    return [*(block_plan.reads for block_plan in plan[1:]), None][: len(plan)]
+    reads = [*(block_plan.reads for block_plan in plan[1:]), None]
+    return [len(block_plan.outputs) or read for block_plan, read in zip(plan, reads, strict=False)]
+
+
+def streams_into(plan: Plan) -> list[int | None]:
+    """For each block, how many channels a narrowed stream brings to it."""
+    return [None, *(len(block_plan.outputs) or None for block_plan in plan)][: len(plan)]
 
 
 def blank_student(teacher: BlockGraph, plan: Plan) -> nn.Module:
     """The planned architecture, with zeros for stored weights to replace."""
-    blocks = {}
-    for block_plan, writes in zip(plan, writes_of(plan), strict=True):
-        first_block = teacher.block(block_plan.paths[0])
-        if not block_plan.widths:  # One convolution takes in its shortcut at no cost.
-            blocks[block_plan.paths[-1]] = exact_block(first_block)
+    blocks: dict[str, nn.Module] = {}
+    for block_plan, reads, writes in zip(plan, streams_into(plan), writes_of(plan), strict=True):
+        first_block, block_plan = (
+            teacher.block(block_plan.paths[0]),
+            replace(block_plan, reads=block_plan.reads or reads),
+        )
+        if not block_plan.widths:  # It is exact, or one convolution, which takes in its shortcut at no cost.
+            blocks[block_plan.paths[-1]] = cheapest_exact_block(first_block)
             continue
         planned, zeros = planned_convs(first_block, block_plan, writes), first_block.convs[0].weight.new_zeros
         convs = [conv_with(zeros(each.weight_shape), zeros(each.outputs), each.like, each.groups) for each in planned]
@@ -161,7 +174,12 @@ def blank_student(teacher: BlockGraph, plan: Plan) -> nn.Module:
             reindex(nonlinearity, torch.arange(each.outputs))
             for nonlinearity, each in zip(nonlinearities, planned, strict=True)
         ]
-        blocks[block_plan.paths[-1]] = PlainBlock.of(convs, sized)
+        if block_plan.keeps_skip:
+            inputs, outputs, shortcut = planned[0].inputs, planned[-1].outputs, first_block.shortcut
+            projection = conv_with(zeros(outputs, inputs, 1, 1), zeros(outputs)) if shortcut.mixes else None
+            blocks[block_plan.paths[-1]] = SkipBlock(PlainBlock.of(convs, sized[:-1]), projection, shortcut, sized[-1])
+        else:
+            blocks[block_plan.paths[-1]] = PlainBlock.of(convs, sized)
     return teacher.with_blocks(blocks)
 
 

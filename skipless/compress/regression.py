@@ -83,8 +83,13 @@ class Regression:
             part.copy_(torch.addmm(centre, rows.float(), weights))
         return outputs
 
-    def fit(self, targets: Tensor, prior: Tensor | None = None, rounds: int = 0) -> tuple[Tensor, Tensor]:
-        """The weights and the bias. With `rounds` a ReLU follows, and what it will zero need only stay negative."""
+    def fit(
+        self, targets: Tensor, prior: Tensor | None = None, rounds: int = 0, added: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The weights and the bias. With `rounds` a ReLU follows, and what it will zero need only stay negative.
+
+        `added` is what joins the outputs before that ReLU.
+        """
         targets, quick = targets[: len(self.rows)], fast_dtype(self.rows.device)
         self._tidy()
         centre = _mean(targets)
@@ -93,17 +98,18 @@ class Regression:
         if rounds:
             fitted, relaxed = self.outputs(weights, centre - self.mean @ weights), targets.clone()
         step = shift = None
+        ceilings = targets.new_zeros(1).expand_as(targets) if added is None else -added[: len(targets)]
         for _ in range(rounds):
             # Only the change is solved for, and that is small enough for bfloat16.
             moments, total = moments.zero_(), torch.zeros_like(centre)
-            for rows, wanted, now, last in zip(
-                *(part.split(self.chunk) for part in (self.rows, targets, fitted, relaxed)), strict=True
+            for rows, wanted, now, last, ceiling in zip(
+                *(part.split(self.chunk) for part in (self.rows, targets, fitted, relaxed, ceilings)), strict=True
             ):
                 rows, ahead = rows.to(quick), now
                 if step is not None and shift is not None:
                     moved = torch.addmm(shift.to(quick), rows, step.to(quick)).to(now)
                     ahead = torch.add(now.add_(moved), moved, alpha=OVERSHOOT)
-                new = torch.where(wanted > 0, wanted, ahead.clamp(max=0))
+                new = torch.where(wanted > ceiling, wanted, ahead.minimum(ceiling))
                 change = (new - last).to(quick)
                 last.copy_(new)
                 moments += rows.T @ change

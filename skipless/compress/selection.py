@@ -12,7 +12,12 @@ ROUNDS = 16
 
 
 def prune_in_rounds(
-    covariance: Tensor, weights: Tensor, members: Tensor, count: int, first: tuple[int, int | None] = (0, None)
+    covariance: Tensor,
+    weights: Tensor,
+    members: Tensor,
+    count: int,
+    first: tuple[int, int | None] = (0, None),
+    rounds: int = ROUNDS,
 ) -> Iterator[tuple[Tensor, float]]:
     """Remove units in rounds until `count` are left, yielding the rest and the squared error that was added.
 
@@ -23,7 +28,7 @@ def prune_in_rounds(
     order, size = members.flatten(), members.shape[1]
     inverse, weights = torch.cholesky_inverse(torch.linalg.cholesky(covariance[order][:, order])), weights[order]
     units, error = torch.arange(len(members), device=members.device), 0.0
-    per_round, (boundary, quota) = math.ceil((len(units) - count) / ROUNDS), first
+    per_round, (boundary, quota) = math.ceil((len(units) - count) / rounds), first
     yield units, error
     while (n := len(units)) > count:
         own = inverse.view(n, size, n, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)

@@ -30,7 +30,7 @@ class Decoder:
     def pixels(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The bytes of those that can be read, channels last, and their positions."""
         if isinstance(self.listing, Tensors):
-            return np.ascontiguousarray(self.listing.inputs[positions]).transpose(0, 2, 3, 1), positions
+            return np.ascontiguousarray(self.listing.inputs[positions], np.float32).transpose(0, 2, 3, 1), positions
         pixels = np.empty((len(positions), *self.shape), np.uint8)
 
         def decode(at: int) -> None:

@@ -31,6 +31,7 @@ class Preprocessing:
     interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = "bilinear"
     # Cover that size in proportion, fill it out of proportion, or fit inside it on a ground of the mean colour.
     resize: Literal["crop", "stretch", "letterbox"] = "crop"
+    bgr: bool = False  # The mean and the deviation are in that order too.
     known: bool = True  # If not, the inputs came as tensors, and only their shape is meant.
 
     def __post_init__(self) -> None:
@@ -48,10 +49,11 @@ class Preprocessing:
         return cls((shape[1], shape[2]), (0.5,) * shape[0], (0.25,) * shape[0], known=False)
 
     def as_dict(self) -> dict[str, Any]:
-        """As it is stored, where no `resize` means `crop`."""
+        """As it is stored, where no `resize` means `crop` and no `bgr` means RGB."""
         if not self.known:
             return {"size": self.size, "channels": len(self.mean), "mean": None, "std": None}
-        return {name: value for name, value in asdict(self).items() if name != "known" and value != "crop"}
+        usual = {"known": True, "resize": "crop", "bgr": False}
+        return {name: value for name, value in asdict(self).items() if usual.get(name) != value}
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -72,10 +74,12 @@ class Preprocessing:
         if self.resize == "letterbox":
             down, across = (max(0, side - own) for side, own in zip(self.size, resized, strict=True))
             margins = across // 2, down // 2, across - across // 2, down - down // 2
-            image = ImageOps.expand(image, margins, tuple(round(255 * mean) for mean in self.mean))
+            image = ImageOps.expand(
+                image, margins, tuple(round(255 * mean) for mean in self.mean)[:: -1 if self.bgr else 1]
+            )
         if (image.height, image.width) != self.size:
             image = T.center_crop(image, list(self.size))
-        return np.atleast_3d(np.asarray(image))
+        return np.atleast_3d(np.asarray(image))[:, :, :: -1 if self.bgr else 1]
 
     def _resized(self, height: int, width: int) -> list[int]:
         tall, wide = (int(side / self.crop_fraction) for side in self.size)
@@ -95,6 +99,7 @@ class Preprocessing:
         if not self.known:
             return f"{'×'.join(map(str, self.shape))}, as given"
         how = "" if self.resize == "crop" else f"{self.resize}, "
+        how += "BGR, " * self.bgr
         return (
             f"{'×'.join(map(str, self.shape))}, {self.interpolation}, {how}centre crop {self.crop_fraction:g}, "
             f"mean {listed(self.mean)}, std {listed(self.std)}"

@@ -15,7 +15,7 @@ from skipless.data.folders import SUFFIXES, files_under, pictures_in, unwrapped
 from skipless.data.layout import TRAINING_WORDS, VALIDATION_WORDS, split_folders, words_in
 from skipless.data.listing import NOTHING, UNREADABLE, Arrays, Listing
 from skipless.data.shards import Shards
-from skipless.data.tensors import Tensors, read_tensors
+from skipless.data.tensors import Tensors, read_npy, read_tensors
 from skipless.errors import InputError, first_line, name_list
 
 PARQUET = ".parquet"
@@ -28,6 +28,7 @@ class DataSource:
     train: Listing
     validation: Listing = NOTHING
     mirrors: bool = True  # A mirrored picture keeps its class.
+    generated: bool = False  # Nothing can be verified on it.
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -65,13 +66,15 @@ def _named(name: str) -> DataSource:
         return _folder(root)
     if root.is_file() and root.suffix.lower() == PARQUET:
         return _parquet(root.parent, [root.name], name)
+    if root.is_file() and root.suffix.lower() == ".npy":
+        return DataSource(name, read_npy(root), mirrors=False)
     if name == "digits":
         return _digits()
     if name in ("cifar10", "cifar100"):
         return _cifar(name)
     raise InputError(
         f"The data folder {name} {'is a file' if root.exists() else 'does not exist'}. Give a folder of images or of "
-        "Parquet files, or one of the built-in sets digits, cifar10 and cifar100."
+        "Parquet files, a .npy file, or one of the built-in sets digits, cifar10 and cifar100."
     )
 
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sized
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,22 @@ def read_tensors(
     tensors = Tensors(inputs, np.concatenate(found) if len(found) == len(all_labels) else None, names)
     tensors.left_out = f"{others:,} inputs of another size than the first" if others else None
     return tensors
+
+
+def read_npy(path: Path) -> Tensors:
+    """Sequences and vectors become maps that are one pixel high."""
+    try:
+        inputs = np.load(path, mmap_mode="r", allow_pickle=False)
+        if inputs.dtype.kind not in "fiu" or not 2 <= inputs.ndim <= 4 or not inputs.size:
+            raise ValueError(f"it holds {inputs.dtype} of shape {inputs.shape}")
+    except (ValueError, EOFError, OSError, AttributeError) as error:
+        raise InputError(
+            f"Cannot read {path}: {first_line(error)}. Save one array of numbers with numpy.save, inputs along its "
+            "first axis."
+        ) from error
+    if not all(np.isfinite(part).all() for part in np.array_split(inputs, 1 + inputs.size // 10**7)):
+        raise InputError(f"{path} holds NaN or infinity. Check how it was made.")
+    return Tensors(np.expand_dims(inputs, {2: (1, 2), 3: (2,), 4: ()}[inputs.ndim]), None)
 
 
 def _batches(data: Iterable[Any]) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:

@@ -15,6 +15,7 @@ from skipless.files import as_json
 FORMAT_VERSION = 1
 FOLDER = "handover"
 ONNX_FILE, INT8_FILE, TFLITE_FILE, VELA_FILE = "model.onnx", "model.int8.onnx", "model.tflite", "model_vela.tflite"
+TEACHER_TFLITE_FILE = "teacher.tflite"
 RUNNABLE = (ONNX_FILE, INT8_FILE, TFLITE_FILE)
 
 
@@ -51,11 +52,14 @@ def bundle(files: Mapping[str, bytes], about: Mapping[str, Any]) -> dict[str, by
 def _run_onnx(content: bytes, pixels: np.ndarray, x: np.ndarray) -> dict[str, dict[str, Any]]:
     graph, session = Graph(content), Session(content)
     x = pixels if "uint8" in session.input.type else x
-    ends: dict[str, dict[str, Any]] = {
-        "input": {"name": graph.inputs[0], "layout": "NHWC" if x is pixels else "NCHW", "values": x},
-        "output": {"name": graph.outputs[0], "values": session.run(x)[0]},
-    }
-    beside = (graph.readers[graph.inputs[0] + "_normalised" * (x is pixels)][0], graph.makers[graph.outputs[0]])
+    layout = "NHWC" if x is pixels or (session.interface and session.interface.channels_last) else "NCHW"
+    ends = _ends(
+        {"name": graph.inputs[0], "layout": layout, "values": session.as_given(x)}, graph.outputs, session.run(x)
+    )
+    beside = (
+        graph.readers[graph.inputs[0] + "_normalised" * (x is pixels)][0],
+        *map(graph.makers.__getitem__, graph.outputs),
+    )
     for facts, node in zip(ends.values(), beside, strict=True):
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
             scale, zero_point = map(graph.value, node.input[1:])
@@ -69,10 +73,17 @@ def _run_tflite(content: bytes, pixels: np.ndarray, x: np.ndarray) -> dict[str, 
 
     lite = LiteSession(content)
     x = pixels if lite.input["dtype"] == np.uint8 else lite.encoded(x)
-    ends: dict[str, dict[str, Any]] = {"input": {"layout": "NHWC", "values": x}, "output": {"values": lite.run(x)}}
-    for facts, details in zip(ends.values(), (lite.input, lite.output), strict=True):
+    names = [output["name"] for output in lite.outputs]
+    ends = _ends({"name": lite.input["name"], "layout": "NHWC", "values": x}, names, lite.run_all(x))
+    for facts, details in zip(ends.values(), (lite.input, *lite.outputs), strict=True):
         facts["scale"], facts["zero_point"] = details["quantization"]
     return ends
+
+
+def _ends(given: dict[str, Any], names: list[str], outputs: list[np.ndarray]) -> dict[str, dict[str, Any]]:
+    """Under `input`, `output`, `output1` and so on."""
+    named = enumerate(zip(names, outputs, strict=True))
+    return {"input": given} | {f"output{number or ''}": {"name": name, "values": y} for number, (name, y) in named}
 
 
 def _npy(values: np.ndarray) -> bytes:

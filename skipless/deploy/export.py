@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from skipless.deploy.editing import serialised
+from skipless.deploy.interface import Interface, WithInterface
 from skipless.deploy.lowering import lower
 from skipless.deploy.runtime import Session
 from skipless.errors import InputError, first_line
@@ -57,13 +58,18 @@ def to_onnx(
     probe = noise_like(example.float().cpu()).contiguous()
     reference = frozen_copy(model).float().cpu()
     expected = tensors_in(check_runs(reference, probe))
-    exported = _exported(folded_copy(reference), probe, len(expected), max(opset, OLDEST_FROM_TORCH))
+    network, given, interface = folded_copy(reference), probe, Interface.in_about(about or {})
+    if interface is not None:
+        network, given = WithInterface(network, interface).eval(), interface.as_given(probe).contiguous()
+    exported = _exported(network, given, len(expected), max(opset, OLDEST_FROM_TORCH))
     lower(exported, opset)
+    if interface is not None:
+        _rename(exported.graph, (interface.input_name, *interface.output_names))
     exported.producer_name, exported.producer_version = "skipless", None
     metadata = {"format_version": FORMAT_VERSION, **(about or {})}
     exported.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     content = serialised(exported)
-    del exported, reference
+    del exported, reference, network
     release_memory()
     try:
         onnx.checker.check_model(content, full_check=True)
@@ -78,6 +84,15 @@ def to_onnx(
             f"Check the network for NaN and randomness in eval mode, or try opset {OLDEST_FROM_TORCH}."
         )
     return Exported(content, opset, difference)
+
+
+def _rename(graph: ir.Graph, names: tuple[str, ...]) -> None:
+    """Give the input and the outputs these names, which no other tensor may then have."""
+    for value in [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]:
+        if value.name in names:
+            value.name = f"{value.name}.inner"
+    for value, name in zip((*graph.inputs, *graph.outputs), names, strict=True):
+        value.name = name
 
 
 def _exported(model: nn.Module, probe: Tensor, outputs: int, opset: int) -> ir.Model:

@@ -9,6 +9,8 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from skipless.deploy.layouts import Order, natural
+
 ALIGNMENT = 16  # The schema's `force_align`, on which TFLite Micro's kernels rely.
 # The first version of each operator that takes INT8 (TensorFlow Lite's op_version.cc). Most got it in their second.
 _INT8_VERSIONS = {
@@ -16,6 +18,10 @@ _INT8_VERSIONS = {
     "DEPTHWISE_CONV_2D": 3,
     "FULLY_CONNECTED": 4,
     "HARD_SWISH": 1,
+    "LEAKY_RELU": 1,
+    "PRELU": 1,
+    "RESIZE_BILINEAR": 3,
+    "TRANSPOSE_CONV": 3,
     "QUANTIZE": 1,
     "RESHAPE": 1,
 }
@@ -31,9 +37,10 @@ class _AlignedBuilder(flatbuffers.Builder):
 @dataclass(frozen=True)
 class Value:
     index: int
-    shape: tuple[int, ...]  # Channels last.
+    shape: tuple[int, ...]  # As it is held.
     scale: float
     zero_point: int
+    order: Order
 
 
 class Builder:
@@ -44,7 +51,8 @@ class Builder:
         self.model.buffers, self.model.operatorCodes, self.model.subgraphs = [schema.BufferT()], [], [self.graph]
 
     def value(self, name: str, shape: tuple[int, ...], scale: float, zero_point: int, dtype: str = "int8") -> Value:
-        return Value(self._tensor(name, shape, dtype, np.array([scale]), zero_point), shape, scale, zero_point)
+        index = self._tensor(f"{name}:{len(self.graph.tensors)}", shape, dtype, np.array([scale]), zero_point)
+        return Value(index, shape, scale, zero_point, natural(len(shape)))
 
     def constant(self, values: np.ndarray, scales: np.ndarray | None = None, axis: int = 0, zero_point: int = 0) -> int:
         index = self._tensor(
@@ -71,14 +79,18 @@ class Builder:
         self.graph.operators.append(operator)
         return output
 
-    def content(self, inputs: list[Value], outputs: list[Value]) -> bytes:
-        self.graph.inputs, self.graph.outputs = ([value.index for value in each] for each in (inputs, outputs))
+    def content(self, inputs: dict[str, Value], outputs: dict[str, Value]) -> bytes:
+        self.graph.inputs, self.graph.outputs = ([x.index for x in each.values()] for each in (inputs, outputs))
+        for name, value in (inputs | outputs).items():
+            self.graph.tensors[value.index].name = name
         return serialised(self.model)
 
     def _version(self, op: str, inputs: list[int], output: Value) -> int:
         first, second = (self.graph.tensors[index] for index in (inputs[0], inputs[:2][-1]))
         if op == "CONV_2D" and first.shape[3] != second.shape[3]:
             return 6  # In groups.
+        if op == "FULLY_CONNECTED" and len(output.shape) > 2:
+            return 5
         if op == "MUL" and first.quantization.scale[0] * second.quantization.scale[0] >= output.scale:
             return 3
         return _INT8_VERSIONS.get(op, 2)
@@ -98,7 +110,7 @@ class Builder:
 
 
 def serialised(model: Any) -> bytes:
-    builder = _AlignedBuilder(sum(len(buffer.data) for buffer in model.buffers[1:]) + 2**20)
+    builder = _AlignedBuilder(sum(len(each.data) for each in model.buffers if each.data is not None) + 2**20)
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
 

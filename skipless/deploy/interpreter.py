@@ -1,5 +1,7 @@
 """Running a TFLite file."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -7,36 +9,66 @@ import torch
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from torch import Tensor
 
+from skipless.deploy.layouts import Order
+
 
 class LiteSession:
-    def __init__(self, content: bytes, keep_tensors: bool = False) -> None:
-        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES  # TFLite's own arithmetic, not XNNPACK's.
-        self.interpreter = Interpreter(
-            model_content=content,
-            num_threads=torch.get_num_threads(),
+    """With LiteRT's default options. With `keep_tensors`, by TFLite's own arithmetic and not XNNPACK's."""
+
+    def __init__(self, content: bytes, keep_tensors: bool = False, output_orders: Sequence[Order] = ()) -> None:
+        self.content, self.output_orders = content, output_orders
+        self.interpreter = self._opened(keep_tensors)
+        self.input: dict[str, Any] = self.interpreter.get_input_details()[0]
+        self.outputs: list[dict[str, Any]] = self.interpreter.get_output_details()
+        self.output = self.outputs[0]
+        self._interpreters = [self.interpreter]
+
+    def _opened(self, keep_tensors: bool = False) -> Interpreter:
+        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if keep_tensors else OpResolverType.AUTO
+        interpreter = Interpreter(
+            model_content=self.content,
+            num_threads=1,
             experimental_op_resolver_type=kernels,
             experimental_preserve_all_tensors=keep_tensors,
         )
-        self.interpreter.allocate_tensors()
-        self.input: dict[str, Any] = self.interpreter.get_input_details()[0]
-        self.output: dict[str, Any] = self.interpreter.get_output_details()[0]
+        interpreter.allocate_tensors()
+        return interpreter
 
     def encoded(self, x: np.ndarray) -> np.ndarray:
-        """The INT8 input for a normalised NCHW one."""
-        scale, zero_point = self.input["quantization"]
-        return np.clip((x / scale).round() + zero_point, -128, 127).astype(np.int8).transpose(0, 2, 3, 1)
+        """The file's input for a normalised one with its channels first."""
+        (scale, zero_point), dtype, shape = (self.input[key] for key in ("quantization", "dtype", "shape"))
+        if scale:
+            x = np.clip((x / scale).round() + zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        as_it_is = len(shape) != 4 and np.array_equal(shape, x.shape[:2] + x.shape[3:])
+        return (x if as_it_is else np.moveaxis(x, 1, -1)).reshape(shape).astype(dtype)
 
     def run(self, x: np.ndarray) -> np.ndarray:
-        self.interpreter.set_tensor(self.input["index"], x)
-        self.interpreter.invoke()
-        return np.asarray(self.interpreter.get_tensor(self.output["index"]))
+        """The first output, as the file gives it."""
+        return self.run_all(x)[0]
 
-    def decoded(self, y: np.ndarray) -> np.ndarray:
-        scale, zero_point = self.output["quantization"]
-        return (y.astype(np.float32) - zero_point) * scale
+    def run_all(self, x: np.ndarray, interpreter: Interpreter | None = None) -> list[np.ndarray]:
+        interpreter = interpreter or self.interpreter
+        interpreter.set_tensor(self.input["index"], x)
+        interpreter.invoke()
+        return [np.asarray(interpreter.get_tensor(output["index"])) for output in self.outputs]
+
+    def decoded(self, y: np.ndarray, number: int = 0) -> np.ndarray:
+        scale, zero_point = self.outputs[number]["quantization"]
+        return (y.astype(np.float32) - zero_point) * np.float32(scale) if scale else y
+
+    def predict(self, x: np.ndarray, interpreter: Interpreter | None = None) -> list[np.ndarray]:
+        """All the outputs, as the ONNX file gives them, for the input that it takes."""
+        outputs = [self.decoded(y, number) for number, y in enumerate(self.run_all(self.encoded(x), interpreter))]
+        orders = self.output_orders or [range(y.ndim) for y in outputs]
+        return [y.transpose(np.argsort(order)) for y, order in zip(outputs, orders, strict=True)]
 
     def logits(self, batch: Tensor) -> Tensor:
-        """The first output for each normalised image of a batch."""
-        return torch.from_numpy(
-            np.concatenate([self.decoded(self.run(self.encoded(x))) for x in batch.numpy()[:, None]])
-        )
+        """A row for each normalised image of a batch, with all its outputs. Each thread has an interpreter."""
+        parts = batch.chunk(torch.get_num_threads())
+        self._interpreters += [self._opened() for _ in parts[len(self._interpreters) :]]
+
+        def rows(part: Tensor, interpreter: Interpreter) -> list[np.ndarray]:
+            return [np.concatenate(self.predict(x, interpreter), None) for x in part.numpy()[:, None]]
+
+        with ThreadPoolExecutor(len(parts)) as pool:
+            return torch.from_numpy(np.concatenate(list(pool.map(rows, parts, self._interpreters))))

@@ -1,6 +1,7 @@
 """Opening anyone's ONNX file."""
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,10 @@ from skipless.deploy.graphs import Graph, title
 from skipless.deploy.lowering import lower
 from skipless.deploy.quantise import OLDEST_OPSET
 from skipless.deploy.runtime import Session
-from skipless.errors import InputError, first_line, name_list
+from skipless.errors import InputError, did_you_mean, first_line, name_list
 
 LARGEST_MODEL = 2 * 1000**3  # Protobuf's own limit is just above.
-LARGEST_INPUT = 4 * 4096**2
+LARGEST_INPUT, LARGEST_TENSOR = 4 * 4096**2, 2**29
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,11 @@ class LoadedOnnx:
     simplified: bytes  # Also with constants and BatchNorm folded, as any tool chain would.
 
 
-def load_onnx(path: Path, size: tuple[int, ...] | None) -> LoadedOnnx:
+def load_onnx(path: Path, size: tuple[int, ...] | None, outputs: Sequence[str] = ()) -> LoadedOnnx:
+    """With `outputs`, the network ends at the tensors of those names."""
     model = _loaded(path)
+    if outputs:
+        _end_at(model.graph, path, outputs)
     if unknown := [title(node) for node in model.graph.node if not _is_standard(node)]:
         raise InputError(
             f"{path} has operators that are not standard ONNX: {name_list(unknown)}. Export it without them."
@@ -43,6 +47,8 @@ def load_onnx(path: Path, size: tuple[int, ...] | None) -> LoadedOnnx:
         optimised = editable(onnxscript.optimizer.optimize(model).SerializeToString())
         lower(optimised, optimised.opset_imports[""])
         graph = Graph(simplified := serialised(optimised))
+        if large := [name for name, shape in graph.shapes.items() if math.prod(shape) > LARGEST_TENSOR]:
+            raise ValueError(f"{large[0]} is over the limit of {LARGEST_TENSOR:,} values")
         Session(simplified).run_on_noise()
     except Exception as error:
         at = " at that `input_size`" if size else ""
@@ -59,10 +65,37 @@ def _fold_too(node: Any) -> bool | None:
     return True if node.op_type == "ConstantOfShape" else None
 
 
-def _loaded(path: Path) -> onnx.ModelProto:
+def check_is_file(path: Path, kind: str) -> None:
     if not path.is_file():
-        raise InputError(f"{path} {'is a folder' if path.exists() else 'does not exist'}. Give an ONNX file.")
+        raise InputError(f"{path} {'is a folder' if path.exists() else 'does not exist'}. Give {kind}.")
     _check_size(path, path.stat().st_size)
+
+
+def check_outputs(path: Path, outputs: Sequence[str], known: Collection[str]) -> None:
+    for name in outputs:
+        if name not in known:
+            raise InputError(f"{path} computes no tensor called {name}. {did_you_mean(name, known)}Mend `outputs`.")
+
+
+def is_channels_last(shape: Sequence[int]) -> bool:
+    """Whether an input of this shape is an NHWC picture. A free side is 0."""
+    return len(shape) == 4 and 1 <= shape[3] <= 4 and not 1 <= shape[1] <= 4
+
+
+def _end_at(graph: onnx.GraphProto, path: Path, outputs: Sequence[str]) -> None:
+    check_outputs(path, outputs, [name for node in graph.node for name in node.output])
+    needed = set(outputs)
+    for position in reversed(range(len(graph.node))):
+        if needed.intersection(graph.node[position].output):
+            needed.update(graph.node[position].input)
+        else:
+            del graph.node[position]
+    del graph.output[:]
+    graph.output.extend(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs)
+
+
+def _loaded(path: Path) -> onnx.ModelProto:
+    check_is_file(path, "an ONNX file")
     try:
         model = onnx.load_model(path, "protobuf", load_external_data=False)
         if not (model.graph.node and model.opset_import):
@@ -103,8 +136,8 @@ def _fix_inputs(model: onnx.ModelProto, path: Path, size: tuple[int, ...] | None
         shown = "×".join(str(dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?") for dim in dims)
         if dims and dims[0].dim_value < 1:
             dims[0].dim_value = 1
-        channels_last = len(dims) == 4 and 1 <= dims[3].dim_value <= 4 and not 1 <= dims[1].dim_value <= 4
-        sides = [] if len(dims) != 4 else [dims[3], *dims[1:3]] if channels_last else dims[1:]
+        channels_last = is_channels_last([dim.dim_value for dim in dims])
+        sides = [dims[3], *dims[1:3]] if channels_last else dims[1:] if len(dims) == 4 else dims[2:3]
         for dim, side in zip(reversed(sides), reversed(size or ()), strict=False):
             if dim.dim_value > 0 and dim.dim_value != side:
                 raise InputError(f"{path} takes a fixed {shown}. Drop `input_size`, or export it at that size.")

@@ -1,28 +1,30 @@
-"""Static INT8 quantisation with ONNX Runtime's quantiser."""
+"""Static INT8 quantisation of an ONNX file."""
 
-import logging
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
-from onnxruntime import quantization
 
-from skipless.deploy.equalize import equalize_and_correct_bias, with_norms_as_convolutions
-from skipless.deploy.graphs import Graph
+from skipless.deploy.activations import spelt_activations
+from skipless.deploy.calibration import Calibration, Extremes, calibrate
+from skipless.deploy.equalize import equalized, with_int8_operators
+from skipless.deploy.graphs import Graph, Node
+from skipless.deploy.qdq import FIXED_RANGES, QdqWriter, Range, filter_axis, scale_owners
+from skipless.deploy.rounding import least_error_range, rounded_with_feedback
 from skipless.deploy.runtime import Session
-from skipless.errors import InputError, first_line
+from skipless.errors import InputError
+from skipless.memory import release_memory
 
 OLDEST_OPSET = 13  # The first with a scale for each channel.
-# TensorRT takes no zero points and no integer constants, and fuses a layer only if its output is left alone.
-_SYMMETRIC = {
-    "ActivationSymmetric": True,
-    "QuantizeBias": False,
-    "AddQDQPairToWeight": True,
-    "OpTypesToExcludeOutputQuantization": ["Conv", "ConvTranspose", "Gemm", "MatMul"],
+MENDS = "equalised channels, ranges by error, weights rounded with feedback, corrected biases"
+# Outside these an activation is flat, so its input needs no steps there.
+_STEEP: dict[str, Range] = {
+    "Sigmoid": (-8, 8),
+    "Tanh": (-4, 4),
+    "SiLU": (-8, np.inf),
+    "Gelu": (-4, np.inf),
+    "HardSwish": (-3, np.inf),
+    "Relu": (0, np.inf),
 }
 
 
@@ -33,27 +35,42 @@ class Quantised:
     errors: dict[str, float]  # Of each way that was tried: squared, relative to the float outputs' variance.
 
 
-class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, name: str, inputs: Sequence[np.ndarray]) -> None:
-        self.feeds = ({name: x} for x in inputs)
+def best_quantised(
+    content: bytes,
+    inputs: Sequence[np.ndarray],
+    symmetric: bool = False,
+    levels: Mapping[str, int] | None = None,
+    headroom: float = 1.0,
+) -> Quantised:
+    """Calibrate on four fifths of the inputs, and keep the way that is closest to the float file on the rest.
 
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self.feeds, None)
+    `levels` has the largest whole number for the weights of some layers, by their outputs. With `headroom`, ranges are
+    so many times as wide as on these inputs.
+    """
+    fit, held = inputs[: len(inputs) - len(inputs) // 5], inputs[-max(1, len(inputs) // 5) :]
+    graph = Graph(content := with_int8_operators(content))
+    calibration = calibrate(
+        graph, fit, scale_owners(graph), [node for node in graph.nodes if _has_patches(graph, node)]
+    )
+    ways = {} if levels else {"none": _rounded_to_nearest(graph, calibration, symmetric, headroom)}
+    graph = Graph(equalized(content, calibration))
 
+    def rounding(node: Node, steps: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray | float]:
+        moments = calibration.moments.pop(node.output[0], None)
+        return (steps.round(), 0.0) if moments is None else rounded_with_feedback(steps, moments, most)
 
-def best_quantised(content: bytes, inputs: Sequence[np.ndarray], symmetric: bool = False) -> Quantised:
-    """Calibrate on three quarters of the inputs, and keep the way that is closest to the float file on the rest."""
-    fit, held = inputs[: len(inputs) - len(inputs) // 4], inputs[-max(1, len(inputs) // 4) :]
-    content = with_norms_as_convolutions(content)
-    ways = {
-        "none": quantised(content, fit, symmetric),
-        "equalised ranges, corrected biases": quantised(
-            equalize_and_correct_bias(content, fit, 64 if symmetric else 127), fit, symmetric
-        ),
-    }
-    wanted, *outputs = (np.stack([y[0] for y in Session(each).each(held)]) for each in (content, *ways.values()))
+    ranges = _ranges(graph, calibration, headroom, clipping=headroom == 1)
+    ways[MENDS] = QdqWriter(graph, ranges, symmetric).content(rounding, levels or {})
+    del graph
+    release_memory()
+    wanted, *outputs = (
+        [np.stack(each) for each in zip(*Session(file).each(held), strict=True)] for file in (content, *ways.values())
+    )
     errors = {
-        way: float(np.square(y - wanted).mean() / (wanted.var() + 1e-20)) for way, y in zip(ways, outputs, strict=True)
+        way: float(
+            np.mean([np.square(y - own).mean() / (own.var() + 1e-20) for y, own in zip(got, wanted, strict=True)])
+        )
+        for way, got in zip(ways, outputs, strict=True)
     }
     best = min(errors, key=errors.__getitem__)
     return Quantised(ways[best], best, errors)
@@ -61,57 +78,67 @@ def best_quantised(content: bytes, inputs: Sequence[np.ndarray], symmetric: bool
 
 def quantised_for_timing(content: bytes, symmetric: bool = False) -> bytes:
     """Calibrated on noise, unless it is INT8 already: right in everything but its answers."""
-    graph = Graph(content)
-    if any(node.op_type == "QuantizeLinear" for node in graph.nodes):
+    if any(node.op_type == "QuantizeLinear" for node in Graph(content).nodes):
         return content
-    noise = list(Session(content).noise.values())
+    noise = Session(content).noise_to_run()
     if len(noise) != 1 or noise[0].dtype != np.float32:
         raise InputError("Vela needs a network with one float32 input, or one that is INT8 already. Give such a file.")
-    return quantised(with_norms_as_convolutions(content), noise, symmetric)
+    return quantised(content, noise, symmetric)
 
 
 def quantised(content: bytes, inputs: Sequence[np.ndarray], symmetric: bool = False) -> bytes:
-    """Quantise-dequantise form: all unsigned or, if `symmetric`, all signed with zero points of 0.
-
-    Only with unsigned activations does ONNX Runtime fuse a residual network whole on a CPU.
-    """
-    original, disabled = Graph(content), logging.root.manager.disable
-    with tempfile.TemporaryDirectory() as folder:
-        source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        source.write_bytes(content)
-        logging.disable(logging.WARNING)  # Its advice on preprocessing goes to the root logger.
-        try:
-            quantization.quantize_static(
-                source,
-                result,
-                _Reader(original.inputs[0], inputs),
-                per_channel=True,
-                reduce_range=symmetric,  # Signed weights within ±64 cannot saturate.
-                activation_type=quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8,
-                extra_options={"ForceQuantizeNoInputCheck": True} | (_SYMMETRIC if symmetric else {}),
-            )
-        except Exception as error:
-            raise InputError(
-                f"ONNX Runtime cannot quantise this network: {first_line(error)}. Deliver it as float."
-            ) from error
-        finally:
-            logging.disable(disabled)
-        model = onnx.load(result)
-    if not symmetric:
-        _make_weights_unsigned(model)
-    # It adds its own name and every domain that it knows, which other tool chains stumble on.
-    del model.opset_import[:], model.metadata_props[:]
-    model.opset_import.extend(original.model.opset_import)
-    model.metadata_props.extend(original.model.metadata_props)
-    model.producer_name, model.producer_version = original.model.producer_name, ""
-    return model.SerializeToString()
+    """With each tensor's whole range, and each weight at the nearest step."""
+    graph = Graph(with_int8_operators(content))
+    return _rounded_to_nearest(graph, calibrate(graph, inputs, scale_owners(graph), []), symmetric, 1.0)
 
 
-def _make_weights_unsigned(model: onnx.ModelProto) -> None:
-    """The same values with a zero point of 128. On x86 without VNNI, sums of unsigned × signed bytes saturate."""
-    stored = {name for node in model.graph.node if node.op_type == "DequantizeLinear" for name in node.input}
-    for tensor in model.graph.initializer:
-        if tensor.name in stored and tensor.data_type == onnx.TensorProto.INT8:
-            tensor.CopyFrom(
-                numpy_helper.from_array(np.asarray(numpy_helper.to_array(tensor).view(np.uint8) ^ 128), tensor.name)
-            )
+def _rounded_to_nearest(graph: Graph, calibration: Calibration, symmetric: bool, headroom: float) -> bytes:
+    ranges = _ranges(graph, calibration, headroom, clipping=False)
+    return QdqWriter(graph, ranges, symmetric).content(lambda _, steps, __: (steps.round(), 0.0), {})
+
+
+def _has_patches(graph: Graph, node: Node) -> bool:
+    rank = {"Conv": 4, "Gemm": 2}.get(node.op_type)
+    return filter_axis(graph, node) is not None and len(graph.shapes.get(node.input[0], ())) == rank
+
+
+def _ranges(graph: Graph, calibration: Calibration, headroom: float, clipping: bool) -> dict[str, Range]:
+    owners, spelt = scale_owners(graph), {each.input: each.op for each in spelt_activations(graph).values()}
+    whole = {owners.get(name) for name in graph.outputs}  # An output's largest values are what it is read for.
+    shared = {owner for name, owner in owners.items() if name != owner}
+    ranges: dict[str, Range] = {}
+    for name in dict.fromkeys(owners.values()):
+        maker, extremes = graph.makers.get(name), calibration.extremes[name]
+        if maker is not None and maker.op_type in FIXED_RANGES:
+            ranges[name] = FIXED_RANGES[maker.op_type]
+            continue
+        if not (np.isfinite(extremes.lows).all() and np.isfinite(extremes.highs).all()):
+            raise InputError(f"{name} is not finite on the calibration inputs. Check the weights, `mean` and `std`.")
+        steep = _STEEP.get(_activation(graph, name, spelt)) if name not in shared | whole else None
+        least, most = steep or (-np.inf, np.inf)
+        if maker is not None and maker.op_type in ("Clip", "HardSigmoid"):
+            least, most = _bounds(graph, maker)
+        ranges[name] = _range(extremes, least, most, headroom if maker else 1, clipping and name not in whole)
+    return {name: ranges[owner] for name, owner in owners.items()}
+
+
+def _range(extremes: Extremes, least: float, most: float, headroom: float, clipping: bool) -> Range:
+    low = min(0.0, max(least, headroom * float(extremes.lows.min())))
+    high = max(0.0, min(most, headroom * float(extremes.highs.max())))
+    return least_error_range(extremes, low, high) if clipping else (low, high)
+
+
+def _activation(graph: Graph, name: str, spelt: Mapping[str, str]) -> str:
+    """The activation that alone reads this tensor, if one does."""
+    readers = graph.readers[name]
+    kinds = [node.op_type for node in readers]
+    if kinds == ["Sigmoid", "Mul"] and graph.only_reader(readers[0].output[0]) is readers[1]:
+        return "SiLU"
+    return kinds[0] if len(kinds) == 1 else spelt.get(name, "") if len(kinds) == 2 else ""
+
+
+def _bounds(graph: Graph, node: Node) -> Range:
+    if node.op_type == "HardSigmoid":
+        return 0, 1
+    given = {at: float(graph.value(name).item()) for at, name in enumerate(node.input) if name in graph.constants}
+    return given.get(1, -np.inf), given.get(2, np.inf)

@@ -11,6 +11,7 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
+from skipless.deploy.interface import Interface
 from skipless.errors import InputError
 
 
@@ -22,9 +23,22 @@ class Session:
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         self.session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         self.input = self.session.get_inputs()[0]
+        self.interface = Interface.in_metadata(self.session.get_modelmeta().custom_metadata_map)
 
     def run(self, x: np.ndarray) -> list[np.ndarray]:
-        return list(self.session.run(None, {self.input.name: x}))
+        return list(self.session.run(None, {self.input.name: self.as_given(x)}))
+
+    predict = run
+
+    def as_given(self, x: np.ndarray) -> np.ndarray:
+        """An NCHW input in the layout of the model file that this one was made from, if there was one."""
+        return x if self.interface is None else self.interface.as_given(torch.tensor(x)).contiguous().numpy()
+
+    def noise_to_run(self) -> list[np.ndarray]:
+        """The noise for each input, as `run` takes it."""
+        if self.interface is None:
+            return list(self.noise.values())
+        return [self.interface.planar(torch.from_numpy(self.noise[self.input.name])).numpy()]
 
     @functools.cached_property
     def noise(self) -> dict[str, np.ndarray]:
@@ -41,8 +55,9 @@ class Session:
         self.session.run(None, self.noise)
 
     def logits(self, batch: Tensor) -> Tensor:
-        """The first output for each image of a batch, from a file that takes one at a time."""
-        return torch.from_numpy(np.concatenate([y[0] for y in self.each(batch.contiguous().numpy()[:, None])]))
+        """A row for each image of a batch, with all its outputs, from a file that takes one at a time."""
+        outputs = self.each(batch.contiguous().numpy()[:, None])
+        return torch.from_numpy(np.stack([np.concatenate(each, None) for each in outputs]))
 
     def each(self, inputs: Iterable[np.ndarray]) -> list[list[np.ndarray]]:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:

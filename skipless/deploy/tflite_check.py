@@ -25,18 +25,19 @@ def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) 
     graph, whole = Graph(int8), Session(int8)
     layers, got, wanted = _in_layers(int8, list(tflite.counterparts)), [], []
     try:
-        lite = LiteSession(tflite.content, keep_tensors=True)
+        lite = LiteSession(tflite.content, True, tflite.output_orders)
     except (RuntimeError, ValueError) as error:
         raise InputError(f"LiteRT cannot run the TFLite file: {first_line(error)}. Use `target='generic'`.") from error
     for x in inputs:
         x, encoded = (x, lite.encoded(x)) if tflite.camera is None else _as_pixels(x, *tflite.camera)
-        got.append(_channels_first(lite.decoded(lite.run(encoded))))
-        wanted.append(whole.run(x)[0])
+        outputs = zip(lite.run_all(encoded), tflite.output_orders, strict=True)
+        got += [lite.decoded(y, at).transpose(np.argsort(order)) for at, (y, order) in enumerate(outputs)]
+        wanted += whole.run(x)
         computed = {
-            name: _stored_as(graph, name, lite.interpreter.get_tensor(index))
-            for name, (index, _) in tflite.counterparts.items()
+            name: _stored_as(graph, name, lite.interpreter.get_tensor(y.index).transpose(np.argsort(y.order)))
+            for name, (y, _) in tflite.counterparts.items()
         }
-        feeds = {graph.inputs[0]: x} | {f"{name}.given": values for name, values in computed.items()}
+        feeds = {graph.inputs[0]: whole.as_given(x)} | {f"{name}.given": values for name, values in computed.items()}
         for (name, values), expected in zip(computed.items(), layers.session.run(None, feeds), strict=True):
             quantiser = graph.makers[name]
             steps = np.abs(values.astype(int) - expected).max() if values.shape == expected.shape else np.inf
@@ -46,9 +47,9 @@ def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) 
                     f"As TFLite, {layer} would not compute what it does in the INT8 ONNX file. Replace that layer, or "
                     "use `target='generic'`."
                 )
-    ours, theirs = np.array(got, np.float64), np.array(wanted, np.float64)
+    ours, theirs = (np.concatenate(each, None, dtype=np.float64) for each in (got, wanted))
     cosine = float(((ours * theirs).sum() + 1e-30) / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-30))
-    steps = round(np.abs(ours - theirs).max() / lite.output["quantization"][0])
+    steps = round(np.abs(ours - theirs).max() / max(each["quantization"][0] for each in lite.outputs))
     return {"images": len(inputs), "cosine": cosine, "largest_difference_steps": steps}
 
 
@@ -65,16 +66,13 @@ def _in_layers(content: bytes, cuts: list[str]) -> Session:
 
 
 def _stored_as(graph: Graph, name: str, values: np.ndarray) -> np.ndarray:
-    """TFLite's signed, channels-last values as the ONNX file holds that tensor."""
+    """TFLite's signed values as the ONNX file holds that tensor."""
     unsigned = graph.value(graph.makers[name].input[2]).dtype == np.uint8
-    return _channels_first(values.view(np.uint8) ^ 128 if unsigned else values)
-
-
-def _channels_first(values: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(values.transpose(0, 3, 1, 2)) if values.ndim == 4 else values
+    return np.ascontiguousarray(values.view(np.uint8) ^ 128 if unsigned else values)
 
 
 def _as_pixels(x: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
     """The nearest input that a camera can give, normalised and as its bytes."""
     pixels = (255 * (x.transpose(0, 2, 3, 1) * std + mean)).round().clip(0, 255)
-    return _channels_first((pixels / 255 - mean) / std).astype(np.float32), pixels.astype(np.uint8)
+    normalised = np.ascontiguousarray(((pixels / 255 - mean) / std).transpose(0, 3, 1, 2), np.float32)
+    return normalised, pixels.astype(np.uint8)

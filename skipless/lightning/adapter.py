@@ -1,7 +1,7 @@
 """The one adapter that runs any Method inside a Lightning trainer."""
 
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from skipless import ranks
 from skipless.errors import InputError, check_options
 from skipless.graph.cost import graph_cost
+from skipless.graph.skips import find_skips
 from skipless.graph.trace import trace
 from skipless.lightning.driver import MethodDriver, patched, spawns
 from skipless.lightning.progress import RunProgress
@@ -46,7 +47,7 @@ class MethodCallback(Callback):
 
     `target` names the network among several. `calibration` holds batches of the network's input, and `example` one;
     by default both are captured from the training step. `weights` is a checkpoint of the residual module, to load
-    first. Of several in one trainer, the first runs them all as one.
+    first. `only` names the blocks whose skips go, as `--only` does. Of several in one trainer, the first runs them all as one.
     """
 
     name: ClassVar[str]
@@ -54,6 +55,7 @@ class MethodCallback(Callback):
     example: Tensor | None = field(default=None, repr=False)
     calibration: Iterable[Tensor] | None = field(default=None, repr=False)
     weights: str | Path | None = None
+    only: str | Sequence[str] | None = field(default=None, kw_only=True)
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         check_options(cls.name, options, [each.name for each in fields(cls)])
@@ -83,6 +85,7 @@ class MethodCallback(Callback):
         if not self._group:
             return
         method = combine(*(each.method for each in group))
+        method.only = (only,) if isinstance(only := self._given("only"), str) else tuple(only or ())
         if len({each.target for each in group} - {None}) > 1:
             raise InputError("The skipless callbacks of one trainer work on one network. Give them the same target.")
         if fitting and not pl_module.automatic_optimization:
@@ -182,6 +185,8 @@ class MethodCallback(Callback):
             if name in trainer.callback_metrics:
                 lines.append(f"{name} {value:.4g} → {float(trainer.callback_metrics[name]):.4g}")
         state = gates_left(gates) if (gates := gates_in(swap.student)) else "plain"
+        if skips := find_skips(folded_copy(swap.student), example):
+            state = f"not plain, with {len(skips)} skips left"
         state = f"not plain, as {reason}" if (reason := swap.method.why_forked()) else state
         log.info("skipless: the network is %s. %s.", state, "; ".join(lines))
 

@@ -15,6 +15,7 @@ from skipless.methods.combining import as_specs, from_specs
 from skipless.methods.runner import MethodRunner
 from skipless.methods.starts import cut_student
 from skipless.rewrite.block_graph import extract_blocks
+from skipless.rewrite.scope import Scope
 from skipless.serialization.migrations import CALLBACK_VERSION, callback_state
 from skipless.serialization.store import packed
 from skipless.serialization.weights import load_weights, read_checkpoint, read_weights, weights_for
@@ -66,7 +67,7 @@ class ModelSwap:
     def _check_freezing(self) -> None:
         """On the network's own layers, so that it need not wait for the warm start."""
         if not all(parameter.requires_grad for parameter in self.original.parameters()) and not self.method.keeps_skips:
-            student = cut_student(extract_blocks(self.original, self.example, may_be_plain=True))
+            student = cut_student(extract_blocks(self.original, self.example, True, Scope(self.method.only)))
             check_freezing(self.original, student, self.method)
 
     def restore(self, module: nn.Module, stored: dict[str, Any]) -> None:

@@ -57,6 +57,11 @@ class ResidualDistillation(DistillationMethod):
         self.recipe = CIFAR if next(computed(graph)).meta["shape"][-1] <= 64 else IMAGENET
         # A tail that also needs the input or earlier stages, as under a feature pyramid, takes the teacher's own.
         starts, fed = [next(computed(graph)), *ends], len(ends) - 1 if self.feed_tails else 0
+        if teacher is context.source.reference and any(
+            path in context.written or isinstance(context.student.get_submodule(path), nn.Identity)
+            for path in self.ends
+        ):
+            fed = 0  # A tail takes all of a stage's channels.
         self.held = [section(graph, starts[: stage + 2], (ends[-1], output_of(graph))) for stage in range(fed)]
         if self.published:
             width = ends[-1].meta["shape"][1]

@@ -30,6 +30,7 @@ from skipless.nn.modes import looks_untrained
 from skipless.nn.nonlinearities import Gate
 from skipless.progress import log
 from skipless.rewrite.block_graph import BlockGraph, extract_blocks, no_skips
+from skipless.rewrite.scope import Scope
 from skipless.serialization import migrations
 
 UNTRAINED = (
@@ -54,6 +55,7 @@ class MethodRunner:
         self.plan: list[dict[str, Any]] = []  # As it is stored.
         self.logits: bool | None = None  # Whether the outputs are logits; None goes by whether there are labels.
         self.constraints, self.drop_gates = Constraints(), False
+        self.only: tuple[str, ...] = ()  # Patterns for the blocks whose skips are to go, if not all.
         self.bare = False  # A warm start trains in eval mode, with only the BatchNorm layers that a method asks for.
         self.freeze: Callable[[nn.Module], Any] | None = None  # Sets which of a new student's weights may change.
         self._from_teacher = self._padded = self._teacher_untrained = False
@@ -149,12 +151,13 @@ class MethodRunner:
     def layout(self) -> dict[str, Any]:
         """What `prepare` decided and how far the run is, in plain values, to be stored with the weights."""
         facts = {"from_teacher": self._from_teacher, "padded": self._padded, "turn": self.turn}
-        facts |= {"guided": self.guided, "bare": self.bare}
+        facts |= {"guided": self.guided, "bare": self.bare, "only": list(self.only)}
         return {"init": self.init, "plan": self.plan, "parts": self.states(), **facts}
 
     def recall(self, layout: dict[str, Any]) -> None:
         layout = migrations.layout(layout)
         self.init, self.plan, self.turn = layout["init"], layout["plan"], layout["turn"]
+        self.only = tuple(layout["only"])
         self._from_teacher, self._padded = layout["from_teacher"], layout["padded"]
         self._recalled, self.guided, self._own_layers = layout["parts"], layout["guided"], not self.plan
         had_muon = self.bare and not (self.decider(Decision.SKIPS) or self.decider(Decision.KERNELS))
@@ -326,9 +329,10 @@ class MethodRunner:
 
     def _block_graphs(self, network: nn.Module, example: Tensor) -> tuple[BlockGraph, BlockGraph]:
         teacher = self._teacher(network)
-        if teacher is network or self._from_teacher:
-            return (block_graph := extract_blocks(teacher, example, may_be_plain=True)), block_graph
-        return extract_blocks(network, example, may_be_plain=True), extract_blocks(teacher, example, may_be_plain=True)
+        blocks = extract_blocks(teacher, example, True, scope := Scope(self.only))
+        return blocks if teacher is network or self._from_teacher else extract_blocks(
+            network, example, True, scope
+        ), blocks
 
     def _like(self, network: nn.Module, student: nn.Module) -> nn.Module:
         dtype = next(network.parameters()).dtype

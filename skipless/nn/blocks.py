@@ -148,6 +148,23 @@ class PlainBlock(nn.Sequential, Foldable):
         return PlainBlock.of(convs, self.nonlinearities, norms).train(self.training)
 
 
+class SkipBlock(nn.Module):
+    """A narrowed block that has kept its skip."""
+
+    def __init__(self, branch: PlainBlock, projection: nn.Conv2d | None, like: Shortcut, last: Nonlinearity) -> None:
+        """`like` says how the shortcut resamples."""
+        super().__init__()
+        layers: list[nn.Module] = [] if projection is None else [projection]
+        if projection is not None and not like.pooled:
+            projection.stride = like.stride
+        elif like.stride != (1, 1):
+            layers.insert(0, nn.AvgPool2d(like.stride if like.pooled else 1, like.stride, ceil_mode=True))
+        self.branch, self.shortcut, self.last = branch, nn.Sequential(*layers), copy.deepcopy(last) or nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last(self.shortcut(x) + self.branch(x))
+
+
 def _folded_unit(layer: nn.Module | None, norm: nn.Module | None) -> Unit:
     conv = layer.folded() if isinstance(layer, Foldable) else layer
     if not isinstance(conv, nn.Conv2d):

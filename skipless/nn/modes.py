@@ -45,6 +45,11 @@ def tensors_in(output: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
 
 
+def as_rows(output: Any, images: int) -> Tensor:
+    """A row for each image, with all its outputs."""
+    return torch.cat([y.reshape(images, -1) for y in tensors_in(output)], 1)
+
+
 def labels_in(batch: Any) -> Tensor | None:
     """The batch's class indices, if exactly one tensor looks like them."""
     found = [each for each in tensors_in(batch) if each.ndim == 1 and each.dtype == torch.long]

@@ -68,6 +68,33 @@ def sweep(figure: Figure, report: Report) -> None:
     figure.legend(loc="outside right upper")
 
 
+def frontier(figure: Figure, report: Report) -> None:
+    facts, (left, right) = report["optimization"], figure.subplots(1, 2, sharex=True)
+    kinds = {
+        "The original": (TEACHER, "*", [facts["original"]]),
+        "Every skip kept": (SKIP, "s", [each for each in facts["candidates"][1:] if not each["skips_removed"]]),
+        "Some skips removed": (RESULT, "o", [each for each in facts["candidates"] if each["skips_removed"]]),
+    }
+    for axes, name, scale in ((left, "cycles", 1e-6), (right, "loss", 1)):
+        for label, (colour, marker, own) in kinds.items():
+            if own:
+                x, y = [each["sram_kib"] for each in own], [scale * each[name] for each in own]
+                faces = [colour if each["confirmed"] else "none" for each in own]
+                axes.scatter(
+                    x, y, 45 + 75 * (marker == "*"), marker=marker, facecolors=faces, edgecolors=colour, label=label
+                )
+        best = facts["delivered"]
+        axes.scatter(best["sram_kib"], scale * best[name], 230, facecolors="none", edgecolors=INK, label="Delivered")
+        if limit := report["limits"]["max_sram"]:
+            axes.axvline(limit, color=INK, linestyle=":", label="The limits")
+        axes.margins(0.12)
+        axes.set(xlabel="SRAM (KiB)", ylim=(0, None))
+    right.axhline(facts["allowed_loss"], color=INK, linestyle=":")
+    left.set(ylabel="Cycles (millions)" if "npu" in report else "MACs (millions)", xlim=(0, None))
+    right.set_ylabel("Error, to the original's as INT8" if "fidelity" in report else "Points lost")
+    figure.legend(*left.get_legend_handles_labels(), loc="outside right upper")
+
+
 def graphs(figure: Figure, report: Report) -> None:
     """Layers in file order, with an arc wherever one reads more than the layer before it."""
     names = _networks(report)

@@ -6,12 +6,13 @@ from dataclasses import asdict
 from typing import cast
 
 import onnxruntime
+from torch import Tensor
 
 from skipless.deploy.structure import read_structure
 from skipless.deploy.timing import measure_latency
 from skipless.reports.schema import ComparisonFacts, Latency, Network, Report, Role
 from skipless.serialization.migrations import REPORT_VERSION
-from skipless.tasks import Comparison
+from skipless.tasks import Comparison, distances
 
 REPORT_FILE, PAGE_FILE = "report.json", "report.html"
 BASIS = {
@@ -56,6 +57,19 @@ def latency_facts(files: Mapping[Role, bytes]) -> dict[Role, Latency]:
 
 def comparison_facts(comparison: Comparison) -> ComparisonFacts:
     return cast(ComparisonFacts, asdict(comparison) | {"drop_interval_95": comparison.interval})
+
+
+def has_accuracy(report: Report) -> bool:
+    """Whether the outputs are classes, and there are real images to score them on."""
+    return "fidelity" not in report and not report.get("data", {}).get("generated")
+
+
+def add_distances(report: Report, teacher: Tensor, files: Mapping[str, Tensor]) -> None:
+    """If the outputs are no classes, how far each file's are from the teacher's. A row holds all of an image's."""
+    if "fidelity" in report and not report.get("data", {}).get("generated"):
+        sizes = list(report["fidelity"]["outputs"].values())
+        for kind, rows in files.items():
+            report["fidelity"]["distances"][kind] = distances(list(teacher.split(sizes, 1)), list(rows.split(sizes, 1)))
 
 
 def add_comparison(report: Report, comparison: Comparison) -> None:

@@ -5,7 +5,8 @@ from typing import Literal
 
 from skipless.errors import name_list
 from skipless.nn.nonlinearities import gates_left
-from skipless.reports.headline import measured_on
+from skipless.reports.headline import delivered_distances, measured_on
+from skipless.reports.optimization import optimization_findings
 from skipless.reports.schema import Report, Role
 
 type CostName = Literal["macs", "parameters", "peak_activation_bytes"]
@@ -23,6 +24,15 @@ def findings(report: Report) -> Iterator[str]:
         size = "bigger" if any(cost_ratio(report, figure) > 1 for figure in COSTS) else "no bigger"
         yield f"The result is a {kind} that is {size} than the teacher: {_costs(report, 'result')}."
         yield from filter(None, [result.get("why_exact")])
+    if "optimization" in report:
+        yield from optimization_findings(report)
+    if kept := result.get("kept"):
+        yield f"These skips stay: {'; '.join(f'{each["block"]}, as {each["why"]}' for each in kept)}."
+    if distances := delivered_distances(report):
+        facts = report["fidelity"]
+        usual = [f" (the original as INT8: {each:.1%})" for each in facts["distances"].get("original", ())]
+        parts = map("{} {:.1%}{}".format, facts["outputs"], distances, usual or [""] * len(distances), strict=True)
+        yield f"Each output's error, as a share of its deviation: {'; '.join(parts)}."
     if gates := result.get("gates"):
         yield f"It is {gates_left(gates, len(gates))}."
     if "same_size" in report:
@@ -52,7 +62,7 @@ def _costs(report: Report, network: Role) -> str:
 
 def _hardware(report: Report) -> Iterator[str]:
     target, npu = report.get("target"), report.get("npu", {})
-    if int8 := report.get("int8"):
+    if "against_float" in (int8 := report.get("int8", {})):
         own = int8["against_float"]
         change = f"{0 - own['drop']:+.2f} points"
         if own["accuracy"] is None:
@@ -62,7 +72,7 @@ def _hardware(report: Report) -> Iterator[str]:
             yield f"As INT8 it scores {own['accuracy']:.2f}%, {change} against the float file{teacher}."
     if target and target["misfits"]:
         yield f"All that does not fit: {'; '.join(target['misfits'])}."
-    elif target and target["operators"]:
+    elif target and target["operators"] and "optimization" not in report:
         yield f"Every operator is one that {target['name']} takes."
     if target and target["padded"]:
         yield (
@@ -70,7 +80,7 @@ def _hardware(report: Report) -> Iterator[str]:
         )
     if npu.get("sram_is_cache"):
         yield "SRAM is only a cache in this memory mode. Weights and feature maps are in DRAM."
-    elif "teacher" in npu:
+    elif "teacher" in npu and "optimization" not in report:
         usual, best = (
             " → ".join(f"{npu[name][form]['least']['sram_kib']:,.0f}" for name in ("teacher", "result"))
             for form in ("exported", "best")

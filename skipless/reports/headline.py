@@ -22,10 +22,30 @@ def delivered_comparison(report: Report) -> tuple[str, ComparisonFacts | None]:
     return ("INT8", report["int8"]["comparison"]) if "int8" in report else ("float", report.get("comparison"))
 
 
+def delivered_distances(report: Report) -> list[float]:
+    """Of each output of the last file on the way to the chip, if they are no classes and were measured."""
+    distances = report.get("fidelity", {}).get("distances", {})
+    return next((distances[kind] for kind in ("TFLite", "INT8", "float") if kind in distances), [])
+
+
+def loss_in_words(report: Report, opening: str = ", for") -> str:
+    """The end of a sentence, or nothing if no loss was measured."""
+    if metric := report.get("metric"):
+        return f"{opening} {metric['result'] - metric['teacher']:+.2f} points of your metric"
+    if distances := delivered_distances(report):
+        return f"{opening} outputs that are off by {max(distances):.1%} of their deviation"
+    if found := delivered_comparison(report)[1]:
+        return f"{opening}{' an estimated' * (found['accuracy'] is None)} {0 - found['drop']:+.2f} points of accuracy"
+    return ""
+
+
 def memory_and_time(report: Report, name: Role) -> tuple[float, float]:
     """In KiB and milliseconds. Each network gets every rewrite that helps it, so the skips get no credit for those."""
     if "npu" not in report:
         return report[name]["peak_activation_bytes"] / 1024, report[name]["latency_ms"]
+    if "optimization" in report:
+        build = report["npu"][name]["best"]["chosen"]
+        return build["flash_kib" if report["npu"]["sram_is_cache"] else "sram_kib"], build["milliseconds"]
     forms: list[Any] = [report["npu"][name][form] for form in ("exported", "best")]
     sizes = [
         form["chosen"]["flash_kib"] if report["npu"].get("sram_is_cache") else form["least"]["sram_kib"]
@@ -56,7 +76,9 @@ def key_figures(report: Report) -> list[KeyFigure]:
     before, after = memory_and_time(report, "teacher" if paired else "result"), memory_and_time(report, "result")
     memory, time = ratios(report) if paired else (1.0, 1.0)
     labels = {
-        "SRAM": ("SRAM, smallest build", "NPU time, fastest build"),
+        "SRAM": ("SRAM", "NPU time")
+        if "optimization" in report
+        else ("SRAM, smallest build", "NPU time, fastest build"),
         "DRAM": ("DRAM", "NPU time"),
         "peak memory": ("Peak memory in INT8", "CPU time"),
     }[kind]
@@ -78,6 +100,20 @@ def key_figures(report: Report) -> list[KeyFigure]:
 def _accuracy(report: Report) -> KeyFigure:
     kind, found = delivered_comparison(report)
     suffix, result = "" if kind == "float" else f", float to {kind}", report["result"]
+    if metric := report.get("metric"):
+        scores = (f"{metric[name]:.2f}" for name in ("teacher", "result"))
+        return KeyFigure(
+            "Your metric, float to INT8", *scores, f"{metric['result'] - metric['teacher']:+.2f} points", "measured"
+        )  # type: ignore[call-arg]
+    if distances := delivered_distances(report):
+        usual = report["fidelity"]["distances"].get("original")
+        return KeyFigure(
+            "Output error",
+            usual and f"{max(usual):.1%}",
+            f"{max(distances):.1%}",
+            "the original as INT8 comes first" * bool(usual),
+            "measured",
+        )
     if found is None and result.get("accuracy") is not None:
         return KeyFigure("Accuracy", None, f"{result['accuracy']:.2f}%", "", "measured")
     if found is None:
@@ -96,7 +132,12 @@ def measured_on(report: Report) -> str:
     if not data:
         error = report["result"].get("error_against_teacher")
         return "" if error is None else f"The conversion is exact: the outputs differ by {error:.1e} of the largest."
-    words = f"Accuracy is measured on {f'{data["quoted"]:,} ' if 'quoted' in data else ''}{data['quoted_on']}"
+    if data.get("generated"):
+        return "It was fitted on generated images, so nothing is known of its accuracy on real ones."
+    if metric := report.get("metric"):
+        chose = ", which also had to choose among the candidates, so it may be a little high" * metric["chose"]
+        return f"The score is that of {metric['name']}{chose}."
+    words = f"{'Output error' if 'fidelity' in report else 'Accuracy'} is measured on {f'{data["quoted"]:,} ' if 'quoted' in data else ''}{data['quoted_on']}"
     words += ", which the teacher has probably seen" * ("teacher" in report and "training" in data["quoted_on"])
     if found is not None:
         low, high = found["drop_interval_95"]

@@ -4,6 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from skipless.reports import charts
 from skipless.reports.headline import key_figures, measured_on
+from skipless.reports.optimization import candidate_table
 from skipless.reports.schema import Report
 from skipless.reports.tables import cost_table, npu_table, utilisation_table
 
@@ -12,7 +13,8 @@ def page(report: Report) -> bytes:
     training = report.get("training", {})
     wanted = {
         charts.memory: True,
-        charts.sweep: "npu" in report and not report["npu"].get("sram_is_cache"),
+        charts.sweep: "npu" in report and not (report["npu"].get("sram_is_cache") or "optimization" in report),
+        charts.frontier: "optimization" in report,
         charts.graphs: True,
         charts.training: training.get("curves"),
         charts.candidates: training.get("candidates"),
@@ -26,6 +28,7 @@ def page(report: Report) -> bytes:
             measured_on=measured_on(report),
             costs=cost_table(report),
             npu=npu_table(report) if "npu" in report else None,
+            candidates=candidate_table(report) if "optimization" in report else None,
             utilisation={
                 title: utilisation_table(layers)
                 for name, title in report["titles"].items()

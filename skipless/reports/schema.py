@@ -31,6 +31,7 @@ class Network(Latency, total=False):
     why_exact: str
     error_against_teacher: float
     plan: list[dict[str, Any]]
+    kept: list[dict[str, str]]  # The skips that stay, and why.
     untrained: bool  # Its skips were only deleted, to show the cost.
     command: str  # That would train it.
 
@@ -58,13 +59,16 @@ class DataFacts(TypedDict, total=False):
     unreadable: list[str]
     left_out: list[str]
     may_overlap: bool
+    generated: bool
 
 
 class Limits(TypedDict, total=False):
     budget: float | None
     max_drop: float
     max_sram: float | None
+    max_flash: float | None
     keep_gates: bool
+    only: list[str]
 
 
 class Training(TypedDict, total=False):
@@ -110,6 +114,11 @@ class Report(TypedDict, total=False):
     result: Network
     same_size: Network
     comparison: ComparisonFacts
+    fidelity: dict[
+        str, Any
+    ]  # For outputs that are no classes: their sizes, and each file's distances from the teacher's.
+    metric: dict[str, Any]
+    optimization: dict[str, Any]
     int8: Int8Facts
     target: dict[str, Any]  # The fields of its file, with `misfits`, `padded` and which network was `checked`.
     npu: dict[str, Any]
@@ -145,4 +154,6 @@ class Inspection(TypedDict, total=False):
     obstacle: str | None
     utilisation: list[dict[str, Any]]
     lesions: dict[str, Any]
+    kept: list[dict[str, str]]
+    target: dict[str, Any]
     notes: list[str]

@@ -71,7 +71,10 @@ def npu_forms(report: Report) -> dict[str, dict[str, Any]]:
 
 def npu_table(report: Report) -> Table:
     forms = npu_forms(report)
-    builds = [("Smallest build", "least", _NPU[:3]), ("Fastest build", "chosen", _NPU)]
+    builds = [
+        ("Smallest build", "least", _NPU[:3]),
+        ("Chosen build" if "optimization" in report else "Fastest build", "chosen", _NPU),
+    ]
     rows = [
         [f"{build}: {title}", *(written(form[point][figure]) for form in forms.values()), "estimated"]
         for build, point, figures in (

@@ -2,9 +2,8 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,15 +11,18 @@ from torch import Tensor, fx, nn
 from skipless.errors import InputError, name_list
 from skipless.graph.cost import Cost, graph_cost
 from skipless.graph.skips import forks
-from skipless.graph.trace import check_arguments, check_no_hooks, computed, layer, owners, sources, trace
+from skipless.graph.trace import check_arguments, check_no_hooks, computed, layer, owners, section, trace
 from skipless.nn.blocks import ResidualBlock
 from skipless.nn.folding import Foldable, folded_copy
 from skipless.nn.modes import EXACT, noise_like, relative_error
 from skipless.nn.nonlinearities import DynamicOp, gates_in
 from skipless.rewrite.gates import with_products_as_layers
 from skipless.rewrite.parallel import fold_branches, has_parallel_branches
-from skipless.rewrite.regions import blocks_in, read_block, regions_in
-from skipless.rewrite.replacing import inputs_of_outermost, rewritten
+from skipless.rewrite.regions import regions_in
+from skipless.rewrite.replacing import Replacement, inputs_of_outermost, rewritten
+from skipless.rewrite.scope import Reading, Scope, innermost, read_regions
+
+WHOLE = Scope()
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class BlockGraph:
     cost: Cost  # Of the teacher as it was given.
     original: BlockGraph | None = None  # If constants stand in for dynamic ops here, the network that still has them.
     replaced: tuple[type[DynamicOp], ...] = ()  # The kinds of those dynamic ops.
+    names: Mapping[str, str] = field(default_factory=dict)  # Of the blocks in the user's model, by path.
+    kept: Sequence[tuple[str, str]] = ()  # The name of each skip that is in no block, and why it stays.
+    given: Mapping[str, nn.Module] = field(default_factory=dict)  # If skips are optional, each block as it came.
 
     @property
     def reference(self) -> BlockGraph:
@@ -65,9 +70,18 @@ class BlockGraph:
             stages[-1].append(path)
         return stages
 
+    def limited_to(self, paths: Collection[str]) -> BlockGraph:
+        """With the other blocks as mere layers, which a student has as they were given."""
+        return replace(self, nodes={path: node for path, node in self.nodes.items() if path in paths})
+
     def with_blocks(self, blocks: Mapping[str, nn.Module]) -> nn.Module:
         """A trainable copy of the network with these blocks. Blocks that are not named go."""
-        replaced = {id(self.block(path)): blocks.get(path, nn.Identity()) for path in self.nodes}
+        others = {
+            path: copy.deepcopy(block).to(self.device) for path, block in self.given.items() if path not in self.nodes
+        }
+        replaced = {
+            id(self.block(path)): others.get(path, blocks.get(path, nn.Identity())) for path in (*self.nodes, *others)
+        }
         return copy.deepcopy(self.model, replaced).requires_grad_(True).eval()
 
 
@@ -78,7 +92,7 @@ def no_skips(name: str) -> InputError:
 
 
 @torch.no_grad()
-def extract_blocks(teacher: nn.Module, example: Tensor, may_be_plain: bool = False) -> BlockGraph:
+def extract_blocks(teacher: nn.Module, example: Tensor, may_be_plain: bool = False, scope: Scope = WHOLE) -> BlockGraph:
     """Take a copy of the teacher apart, in at least float32, or say why its skips cannot go."""
     check_arguments(teacher, example)
     if broken := [name for name, value in teacher.state_dict().items() if not value.isfinite().all()]:
@@ -101,24 +115,25 @@ def extract_blocks(teacher: nn.Module, example: Tensor, may_be_plain: bool = Fal
         raise no_skips(type(teacher).__name__)
     if has_parallel_branches(original):
         original = trace(model := fold_branches(model, original, probe), probe, leaves)
-    model = _isolate_blocks(model, original, probe).eval().requires_grad_(False)
+    reading = read_regions(original, probe, scope)
+    model, origins = _isolate_blocks(model, original, reading, probe, scope)
+    model.eval().requires_grad_(False)
     if relative_error(model(probe.clone()), expected) > EXACT:
         raise InputError(
             f"The traced {type(teacher).__name__} does not compute what the model does. Remove randomness, state and "
             "in-place changes of shared tensors from its forward in eval mode."
         )
-    return block_graph_of(model.to(device), probe.to(device), cost)
+    teacher_graph = block_graph_of(model.to(device), probe.to(device), cost)
+    found = {path: origins[teacher_graph.block(path)] for path in teacher_graph.nodes}
+    given = {path: module for path, (_, module) in found.items() if scope.optional}
+    return replace(
+        teacher_graph, names={path: name for path, (name, _) in found.items()}, kept=reading.kept, given=given
+    )
 
 
 def block_graph_of(model: nn.Module, example: Tensor, cost: Cost) -> BlockGraph:
     graph = trace(model, example, leaves=(ResidualBlock,))
     nodes = {str(node.target): node for node in computed(graph) if isinstance(layer(node), ResidualBlock)}
-    for earlier, later in pairwise(nodes.values()):
-        node = later
-        while node is not earlier and sources(node):
-            node = sources(node)[0]
-        if node is not earlier:
-            raise InputError(f"{earlier.target} and {later.target} lie on parallel paths. Convert each path alone.")
     return BlockGraph(model, graph, nodes, cost)
 
 
@@ -129,9 +144,15 @@ def _check_untied(model: nn.Module) -> None:
             raise InputError(f"{owner[conv.weight]} and {name} share their weights. Give each a copy of its own.")
 
 
-def _isolate_blocks(model: nn.Module, graph: fx.GraphModule, example: Tensor) -> nn.Module:
-    """Replace each module that is just a block; rewrite the graph of one that holds more."""
-    regions, inside = regions_in(graph), defaultdict(set)
+def _isolate_blocks(
+    model: nn.Module, graph: fx.GraphModule, reading: Reading, example: Tensor, scope: Scope
+) -> tuple[nn.Module, dict[ResidualBlock, tuple[str, nn.Module]]]:
+    """Replace each module that is just a block; rewrite the graph of one that holds more.
+
+    Each block's name and its layers as they were come back too.
+    """
+    regions, inside = list(reading.blocks), defaultdict(set)
+    origins: dict[ResidualBlock, tuple[str, nn.Module]] = {}
     for node in computed(graph):
         for path in owners(node):
             inside[path].add(node)
@@ -140,5 +161,14 @@ def _isolate_blocks(model: nn.Module, graph: fx.GraphModule, example: Tensor) ->
         mixed = {""}
     for region in regions if "" not in mixed else ():
         if not any(f"{region.owner}.".startswith(f"{other}.") for other in mixed):
-            model.set_submodule(region.owner, read_block(graph, region, example))
-    return rewritten(model, graph, mixed, lambda part: blocks_in(part, example), "skipless_block", example)
+            origins[reading.blocks[region]] = region.name, model.get_submodule(region.owner)
+            model.set_submodule(region.owner, reading.blocks[region])
+
+    def blocks_in(part: fx.GraphModule) -> list[Replacement]:
+        read = innermost if reading.kept or scope != WHOLE else read_regions
+        own = reading if part is graph else read(part, example, scope)
+        for region, block in own.blocks.items():
+            origins[block] = region.name, section(part, [region.fork], region.end)
+        return [(region.fork, region.end, block) for region, block in own.blocks.items()]
+
+    return rewritten(model, graph, mixed, blocks_in, "skipless_block", example), origins

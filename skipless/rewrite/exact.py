@@ -7,7 +7,7 @@ from torch import nn
 
 from skipless.errors import InputError
 from skipless.nn.blocks import PlainBlock, ResidualBlock
-from skipless.nn.convs import block_diagonal
+from skipless.nn.convs import bias_of, block_diagonal, conv_with, dense_weight
 from skipless.nn.modes import EXACT, noise_like, relative_error
 from skipless.nn.nonlinearities import layers_of
 from skipless.rewrite.block_graph import BlockGraph
@@ -23,6 +23,22 @@ def exact_network(teacher: BlockGraph) -> nn.Module:
         except CannotCarry as reason:
             raise NotExact(f"{path} has no exact plain form: {reason}.") from None
     return teacher.with_blocks(blocks)
+
+
+@torch.no_grad()
+def cheapest_exact_block(block: ResidualBlock) -> PlainBlock:
+    """A branch with nothing between its convolutions takes the shortcut into one kernel, and carries nothing."""
+    if len(block.convs) != 2 or block.nonlinearities[0] is not None:
+        return exact_block(block)
+    first, second = block.convs
+    if second.groups > 1 or {second.kernel_size, second.stride} != {(1, 1)}:
+        return exact_block(block)
+    matrix = second.weight.flatten(1)
+    kernel = torch.einsum("oi,ijhw->ojhw", matrix, dense_weight(first))
+    conv, sizes = conv_with(kernel, bias_of(second) + matrix @ bias_of(first), first), block.sizes[::2]
+    return exact_block(
+        ResidualBlock([conv], block.nonlinearities[1:], block.shortcut, block.signed_input, block.input_size, sizes)
+    )
 
 
 class NotExact(InputError):

@@ -1,5 +1,7 @@
 """Finding products of a tensor and something computed from it: gates, and activations that are spelt out."""
 
+import functools
+
 from torch import Tensor, fx, nn
 
 from skipless.graph.cost import macs_of
@@ -10,28 +12,31 @@ from skipless.nn.nonlinearities import Gate, known_activation
 from skipless.rewrite.replacing import Replacement, rewritten
 
 
-def with_products_as_layers(model: nn.Module, graph: fx.GraphModule, example: Tensor) -> nn.Module:
-    """The traced `model` with each gate as a Gate, and each such activation as torch's own layer."""
-    paths = {common_owner(list(between(fork, end))) for fork, end, _ in _products(graph)}
-    model = rewritten(model, graph, paths, _products, "product", example) if paths else model
+def with_products_as_layers(model: nn.Module, graph: fx.GraphModule, example: Tensor, gates: bool = True) -> nn.Module:
+    """The traced `model` with each such activation as torch's own layer, and with `gates` each gate as a Gate."""
+    find = functools.partial(_products, gates=gates)
+    paths = {common_owner(list(between(fork, end))) for fork, end, _ in find(graph)}
+    model = rewritten(model, graph, paths, find, "product" if gates else "activation", example) if paths else model
     for path, gate in model.named_modules():
         if isinstance(gate, Gate):
             gate.name = path.removesuffix(".product0")
     return model
 
 
-def _products(graph: fx.GraphModule) -> list[Replacement]:
+def _products(graph: fx.GraphModule, gates: bool) -> list[Replacement]:
     found: list[Replacement] = []
     inside: set[fx.Node] = set()
     for join, fork in reversed(forks(graph).items()):
+        if not is_a(join, MULTIPLY):
+            continue
         nodes = between(fork, join)
         closed = all(set(readers(node)) <= nodes for node in nodes - {join})
-        if join in inside or not (closed and is_a(join, MULTIPLY)):
+        if join in inside or not closed:
             continue
         if all(is_a(node, ELEMENTWISE) or is_per_channel(node) for node in nodes):
             replacement = _activation(graph, fork, join)
         else:
-            replacement = _gate(graph, fork, join, nodes)
+            replacement = _gate(graph, fork, join, nodes) if gates else None
         if replacement is not None:
             found, inside = [replacement, *found], inside | nodes
     return found

@@ -17,11 +17,10 @@ from skipless.nn.nonlinearities import layers_of
 from skipless.rewrite.circuit import Sum, Term, Value, Window
 from skipless.rewrite.linearize import CannotCarry, linearize
 from skipless.rewrite.reading import Reader, activation_of
-from skipless.rewrite.replacing import Replacement
 from skipless.rewrite.views import Unreadable
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     fork: fx.Node
     nodes: list[fx.Node]  # After the fork, in order, up to the last join.
@@ -49,13 +48,25 @@ class Region:
         return full_path(self.join, self.owner) or block_name(self.nodes, self.join)
 
 
-def regions_in(graph: fx.GraphModule) -> list[Region]:
-    """The outermost ones, in order."""
+class CannotBePlain(InputError):
+    """`reason` ends a sentence about the region."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class LongSkip(CannotBePlain):
+    """It spans whole parts of the network, which may hold blocks of their own."""
+
+
+def regions_in(graph: fx.GraphModule, nested: bool = False) -> list[Region]:
+    """The outermost ones, or with `nested` all, in the order of their joins."""
     order = {node: position for position, node in enumerate(computed(graph))}
     regions: list[Region] = []
     inside: set[fx.Node] = set()
     for join, fork in reversed(forks(graph).items()):
-        if join not in inside:
+        if nested or join not in inside:
             regions.insert(0, Region(fork, sorted(between(fork, join), key=order.__getitem__)))
             inside |= set(regions[0].nodes)
     return regions
@@ -64,7 +75,7 @@ def regions_in(graph: fx.GraphModule) -> list[Region]:
 @torch.no_grad()
 def read_block(graph: fx.GraphModule, region: Region, like: Tensor) -> ResidualBlock:
     """The block that computes what this region's nodes do, in the type of `like`."""
-    _check_kind(region)
+    check_kind(region)
     try:
         start, total = Reader(graph, like).read(region.fork, region.nodes)
         branch, shortcut = _split_shortcut(start, total)
@@ -75,36 +86,45 @@ def read_block(graph: fx.GraphModule, region: Region, like: Tensor) -> ResidualB
         if relative_error(block(x), section(graph, [region.fork], region.end)(x.clone())) > EXACT:
             raise Unreadable("it pads, pools or scales in a way that is not the same at every pixel")
     except (Unreadable, CannotCarry, RuntimeError, TypeError) as reason:
-        raise InputError(
+        raise CannotBePlain(
             f"Cannot make {region.name} plain: {first_line(reason)}. skipless converts blocks of convolutions, pools, "
-            "normalisation, activations and gates. Replace that layer, or give the part of the network before it."
+            "normalisation, activations and gates. Replace that layer, name the other blocks with `only`, or use "
+            "skipless optimize.",
+            first_line(reason),
         ) from reason
     return block
 
 
-def _check_kind(region: Region) -> None:
+def check_kind(region: Region) -> None:
     if others := [node for node in region.nodes if is_a(node, {"conv1d", "conv3d"})]:
-        raise InputError(
+        raise CannotBePlain(
             f"{label(others[0])} is not two-dimensional, and skipless converts only blocks of Conv2d. For a "
-            "sequence, use Conv2d with kernels of height 1 on an input of height 1."
+            "sequence, give the model as an ONNX file, or use Conv2d with kernels of height 1 on an input of height 1.",
+            "it is not two-dimensional",
         )
     attention = [node for node in region.nodes if is_a(node, ATTENTION)]
     if attention or (len(region.fork.meta["shape"]) == 3 and any(is_a(node, {"linear"}) for node in region.nodes)):
         what = f"holds attention ({label(attention[0])})" if attention else "works on tokens"
-        raise InputError(
-            f"{region.name} {what}, as a transformer does, and that has no plain form. Give a convolutional network."
+        raise CannotBePlain(
+            f"{region.name} {what}, as a transformer does, and that has no plain form. Give a convolutional network.",
+            f"it {what}",
         )
     if upsampling := [node for node in region.nodes if is_a(node, UPSAMPLING)]:
-        raise InputError(
+        raise LongSkip(
             f"{label(region.join)} joins a long skip across {label(upsampling[-1])}, as in a U-Net or a feature "
-            "pyramid, and one chain cannot hold maps of two sizes. Give the encoder alone."
+            "pyramid, and one chain cannot hold maps of two sizes. Give the encoder alone.",
+            "it is a long skip, between maps of two sizes",
         )
-    if len(region.fork.meta["shape"]) != 4:
-        raise InputError(f"{label(region.join)} joins tensors that are no feature maps. Give the convolutional part.")
+    if {len(region.fork.meta["shape"]), len(region.join.meta["shape"] or ())} != {4}:
+        raise LongSkip(
+            f"{label(region.join)} joins tensors that are no feature maps. Give the convolutional part.",
+            "it joins tensors that are no feature maps",
+        )
     inside = set(region.nodes)
     if shared := [node for node in region.nodes[:-1] if not set(readers(node)) <= inside]:
-        raise InputError(
-            f"{label(shared[0])} is read outside its block {region.name} too. Take outputs from the ends of blocks."
+        raise LongSkip(
+            f"{label(shared[0])} is read outside its block {region.name} too. Take outputs from the ends of blocks.",
+            "a tensor in it is read outside it too",
         )
 
 
@@ -133,7 +153,3 @@ def _resampling(start: Value, term: Term) -> Term | None:
         simple = len(made.terms) == 1 and made.terms[0].weight.shape[1] == 1 and made.terms[0].source is start
         return _resampling(start, made.terms[0]) if simple else None
     return None
-
-
-def blocks_in(graph: fx.GraphModule, like: Tensor) -> list[Replacement]:
-    return [(region.fork, region.end, read_block(graph, region, like)) for region in regions_in(graph)]

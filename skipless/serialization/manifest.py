@@ -36,7 +36,7 @@ LAYERS = {
     if inspect.isclass(kind) and kind.__module__.removeprefix("torch.nn.modules.") in _FAMILIES
 }
 _TENSOR_OPERATIONS = (
-    "add addcmul amax chunk clamp clone div flatten log_softmax max mean minimum mul narrow neg norm permute relu "
+    "add addcmul amax chunk clamp clone div erf exp flatten log_softmax max mean minimum mul narrow neg norm permute relu "
     "relu_ reshape rsqrt sigmoid softmax split sqrt squeeze sub sum tanh transpose unsqueeze"
 )
 _FUNCTIONAL = (

@@ -39,7 +39,7 @@ def _first_layout(init: str, plan: list[Stored]) -> Stored:
 
 def layout(stored: Stored) -> Stored:
     """Before format 4 no method had a loss that it did not name, and `bare` followed from the methods."""
-    return {"parts": {}, "guided": False, "bare": None} | stored
+    return {"parts": {}, "guided": False, "bare": None, "only": []} | stored
 
 
 def block_plan(stored: Stored, convolutions: int) -> Stored:

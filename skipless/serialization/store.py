@@ -83,6 +83,7 @@ def load_with_about(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
 def _checked(about: dict[str, Any]) -> dict[str, Any]:
     if about != {}:
         Preprocessing.from_dict(about["preprocessing"])
+        TypeAdapter(dict[str, Any]).validate_python(about.get("interface", {}))
         TypeAdapter(list[str] | None).validate_python(about["classes"], strict=True)
     return about
 

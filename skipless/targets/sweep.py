@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from skipless.deploy.tflite import has_strided_pool, to_tflite
 from skipless.targets.target import Target
-from skipless.targets.vela import Compiled, compile_with_vela
+from skipless.targets.vela import Sweep, compile_with_vela
 
 WORTHWHILE = 0.95  # A rewrite must lower the least SRAM to this share.
 AS_FAST = 1.001  # No memory is spent on a smaller gain.
@@ -19,15 +18,8 @@ BUDGETS_BETWEEN = 3
 AMPLE_KIB = 64 * 1024
 
 
-@dataclass(frozen=True)
-class Sweep:
-    split_pools: bool
-    points: list[Compiled]  # From the least SRAM upwards.
-    chosen: Compiled  # The fastest that fits the target's SRAM; if none does, the smallest.
-
-    def facts(self) -> dict[str, Any]:
-        points, rewrites = [point.facts() for point in self.points], ["split-pool"] if self.split_pools else []
-        return {"rewrites": rewrites, "least": points[0], "chosen": self.chosen.facts(), "sweep": points}
+def npu_facts(target: Target) -> dict[str, Any]:
+    return {"compiler": f"Vela {version('ethos-u-vela')}", "sram_is_cache": target.vela and target.vela.sram_is_cache}
 
 
 def compile_all(files: Mapping[Any, bytes], target: Target) -> tuple[dict[str, Any], Sweep]:
@@ -36,8 +28,7 @@ def compile_all(files: Mapping[Any, bytes], target: Target) -> tuple[dict[str, A
     jobs = [(name, split) for name, content in files.items() for split in _forms(content, target)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         sweeps = dict(zip(jobs, pool.map(lambda job: _sweep(files[job[0]], job[1], target), jobs), strict=True))
-    facts: dict[str, Any] = {"compiler": f"Vela {version('ethos-u-vela')}", "sram_is_cache": target.vela.sram_is_cache}
-    best = {}
+    facts, best = npu_facts(target), {}
     for name in files:
         usual, split = sweeps[name, False], sweeps.get((name, True))
         best[name] = split if split and _is_better(split, usual, target.sram_kib or AMPLE_KIB) else usual
@@ -55,6 +46,26 @@ def least_sram(content: bytes, target: Target) -> float:
             pool.submit(compile_with_vela, file, settings, kib) for file in files for kib in (None, target.sram_kib)
         ]
     return min(build.result().sram_kib for build in builds)
+
+
+def best_builds(content: bytes, target: Target, fastest: bool) -> Sweep:
+    """The smallest build and the one to deliver: the `fastest` that fits, or else the fastest of about the least size."""
+    settings, limit, forms = target.vela, target.sram_kib or AMPLE_KIB, _forms(content, target)
+    assert settings is not None
+    if settings.sram_is_cache:
+        return _sweep(content, False, target)
+    files = {split: to_tflite(content, split).content for split in forms}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        builds = pool.map(lambda file: compile_with_vela(file, settings, limit if fastest else None), files.values())
+        firsts = dict(zip(forms, builds, strict=True))
+    enough = limit if fastest else min(build.sram_kib for build in firsts.values()) / WORTHWHILE
+    split = min(forms, key=lambda form: (max(enough, firsts[form].sram_kib), firsts[form].cycles))
+    second = compile_with_vela(files[split], settings, None if fastest else min(limit, firsts[split].sram_kib))
+    points = sorted([firsts[split], second], key=lambda point: (point.sram_kib, point.cycles))
+    room = max(limit if fastest else min(limit, points[0].sram_kib / WORTHWHILE), points[0].sram_kib)
+    return Sweep(
+        split, points, min((point for point in points if point.sram_kib <= room), key=lambda point: point.cycles)
+    )
 
 
 def _forms(content: bytes, target: Target) -> tuple[bool, ...]:

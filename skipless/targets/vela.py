@@ -28,6 +28,10 @@ class VelaSettings(Section):
         return self.memory_mode.startswith("Dedicated_Sram")
 
     @property
+    def macs_a_cycle(self) -> int:
+        return int(self.accelerator.rpartition("-")[2])
+
+    @property
     def cache_kib(self) -> float | None:
         """Of modes such as `Dedicated_Sram_256KB`."""
         size = re.search(r"(\d+)KB$", self.memory_mode)
@@ -43,10 +47,22 @@ class Compiled:
     cycles: int
     milliseconds: float
     cpu_operators: list[str]
+    weight_bytes_a_cycle: float  # That the memory with the weights can give.
     content: bytes = field(repr=False)
 
     def facts(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "content"}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    split_pools: bool
+    points: list[Compiled]  # From the least SRAM upwards.
+    chosen: Compiled  # The fastest that fits the target's SRAM; if none does, the smallest.
+
+    def facts(self) -> dict[str, Any]:
+        points, rewrites = [point.facts() for point in self.points], ["split-pool"] if self.split_pools else []
+        return {"rewrites": rewrites, "least": points[0], "chosen": self.chosen.facts(), "sweep": points}
 
 
 class _VelaFailed(Exception):
@@ -98,6 +114,8 @@ def _compiled(tflite: bytes, settings: VelaSettings, budget_kib: float | None) -
         (row,) = csv.DictReader(summaries[0].read_text(encoding="utf-8").splitlines())
         content = Path(folder, "model_vela.tflite").read_bytes()
 
+    weights = re.sub(r"\W", "_", row["weights_storage_area"].lower())
+
     def outside(figure: str) -> float:
         return sum(float(row[f"{area}_{figure}"]) for area in ("dram", "on_chip_flash", "off_chip_flash"))
 
@@ -109,6 +127,7 @@ def _compiled(tflite: bytes, settings: VelaSettings, budget_kib: float | None) -
         cycles=int(float(row["cycles_total"])),
         milliseconds=1000 * float(row["inference_time"]),
         cpu_operators=_cpu_operators(done.stdout),
+        weight_bytes_a_cycle=2**30 * float(row[f"{weights}_bandwidth"]) / float(row["core_clock"]),
         content=content,
     )
 

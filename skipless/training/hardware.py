@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from skipless import ranks
 from skipless.data.images import Images
 from skipless.errors import InputError
-from skipless.nn.modes import evaluating
+from skipless.nn.modes import as_rows, evaluating
 
 _chosen: ContextVar[str | torch.device] = ContextVar("device", default="auto")
 
@@ -45,7 +45,7 @@ def to_device(network: nn.Module) -> nn.Module:
 def logits_of(network: nn.Module, images: Images) -> tuple[Tensor, Tensor | None]:
     """The network's float32 outputs for these images, and their labels."""
     with evaluating(to_device(network)):
-        (logits,), labels = outputs_of([lambda x: network(x.to(best_device())).cpu()], images)
+        (logits,), labels = outputs_of([lambda x: as_rows(network(x.to(best_device())), len(x)).cpu()], images)
     return ranks.first((logits, labels))
 
 

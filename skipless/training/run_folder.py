@@ -57,12 +57,18 @@ def check_out(config: Config) -> None:
 
 
 @contextmanager
-def opened_run(config: Config, identity: dict[str, Any], options: dict[str, Any], leads: bool = True) -> Iterator[Run]:
+def opened_run(
+    config: Config,
+    identity: dict[str, Any],
+    options: dict[str, Any],
+    leads: bool = True,
+    default: Duration = DEFAULT_DURATION,
+) -> Iterator[Run]:
     """Make or reopen the folder. A resumed run must share `identity` and `options` with the first."""
     folder, duration = config.output.out, config.train.duration
     if folder is None or not leads:
         log.info("Device: %s.", device_name())
-        yield Run(None, duration or DEFAULT_DURATION)
+        yield Run(None, duration or default)
         return
     if folder == NUMBERED:
         earlier = _earlier_runs(config)
@@ -77,7 +83,7 @@ def opened_run(config: Config, identity: dict[str, Any], options: dict[str, Any]
             duration = duration or before
         for leftover in folder.rglob(".*.partial"):
             leftover.unlink()
-        run = Run(folder, duration or DEFAULT_DURATION)
+        run = Run(folder, duration or default)
         settings = {"format_version": migrations.RUN_VERSION, **settings, "duration": asdict(run.duration)}
         write_json(folder / SETTINGS_FILE, settings)
         log.info("Device: %s.", device_name())

@@ -12,8 +12,8 @@ def count_outputs(model: nn.Module, example: Tensor) -> int:
     output = check_runs(model, _beside(model, example))
     if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
         raise InputError(
-            f"{type(model).__name__} does not return one row of logits an image, over two or more classes. For other "
-            "outputs use skipless.convert or the Lightning callback."
+            f"{type(model).__name__} does not return one row of logits an image, over two or more classes, and "
+            "only such a model can be fitted to labels. Use optimize, convert or distill without them."
         )
     return output.shape[1]
 

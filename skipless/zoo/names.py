@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from skipless.deploy.interface import Interface
 from skipless.errors import InputError, first_line, name_list
 from skipless.nn.copying import standard_copy
 from skipless.serialization.store import MODEL_FILE, load_with_about
@@ -24,7 +25,10 @@ CHAINS: dict[str, Callable[..., nn.Module]] = {
     **{f"repvgg-{variant}": partial(repvgg, variant) for variant in REPVGG},
     **{f"diracnet-{depth}": partial(diracnet, depth) for depth in DIRACNET},
 }
-FORMS = "a timm name, torchvision:NAME, a zoo name such as cifar_resnet20, file.py:factory or an earlier run's folder"
+FORMS = (
+    "FILE.onnx, FILE.tflite, a timm name, torchvision:NAME, a zoo name such as cifar_resnet20, file.py:factory or an "
+    "earlier run's folder"
+)
 
 
 @dataclass
@@ -32,6 +36,7 @@ class NamedModel:
     model: nn.Module
     preprocessing: dict[str, Any] = field(default_factory=dict)  # The fields that the model's configuration states.
     classes: list[str] | None = None
+    interface: Interface | None = None  # If it came from a model file.
 
 
 def build(name: str | nn.Module, pretrained: bool, classes: int | None = None) -> NamedModel:
@@ -47,7 +52,7 @@ def build(name: str | nn.Module, pretrained: bool, classes: int | None = None) -
         return _torchvision(name.removeprefix("torchvision:"), pretrained, options)
     if is_run(name):
         model, about = load_with_about(name)
-        return NamedModel(model, about.get("preprocessing", {}), about.get("classes"))
+        return NamedModel(model, about.get("preprocessing", {}), about.get("classes"), Interface.in_about(about))
     if is_factory(name):
         return _factory(name, options)
     return _timm(name, pretrained, options)
@@ -55,6 +60,10 @@ def build(name: str | nn.Module, pretrained: bool, classes: int | None = None) -
 
 def is_run(name: str) -> bool:
     return Path(name, MODEL_FILE).exists()
+
+
+def is_file(name: object) -> bool:
+    return isinstance(name, str) and Path(name).suffix.lower() in (".onnx", ".tflite") and not is_run(name)
 
 
 def is_in_zoo(name: object) -> bool:
@@ -66,7 +75,7 @@ def is_factory(name: object) -> bool:
         isinstance(name, str)
         and ":" in name
         and not name.startswith(("torchvision:", "hf-hub:", "local-dir:"))
-        and not is_run(name)
+        and not (is_run(name) or is_file(name))
     )
 
 
@@ -130,18 +139,24 @@ def _torchvision(name: str, pretrained: bool, options: dict[str, Any]) -> NamedM
     return NamedModel(model, preprocessing, None if options else _imagenet_ids())
 
 
-def _factory(name: str, options: dict[str, Any]) -> NamedModel:
+def named_callable(name: str, form: str) -> Any:
+    """What `file.py:name` or `package.module:name` names."""
     home, _, attribute = name.rpartition(":")
     try:
         module = _import_file(Path(home)) if home.lower().endswith(".py") else _import_module(home)
     except (Exception, SystemExit) as error:
-        raise InputError(f"Cannot import {home}: {first_line(error)}. MODEL is {FORMS}.") from error
+        raise InputError(f"Cannot import {home}: {first_line(error)}. {form}.") from error
     factory = getattr(module, attribute, None)
     if not callable(factory):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise InputError(
             f"{home} has no function or class called {attribute}. It defines {name_list(own, 8) or 'none'}."
         )
+    return factory
+
+
+def _factory(name: str, options: dict[str, Any]) -> NamedModel:
+    factory = named_callable(name, f"MODEL is {FORMS}")
     try:
         takes_classes = "num_classes" in inspect.signature(factory).parameters
         model = factory if isinstance(factory, nn.Module) else factory(**options if takes_classes else {})

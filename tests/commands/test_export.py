@@ -21,10 +21,12 @@ from torch import nn
 import skipless
 from skipless.cli.app import main
 from skipless.deploy import equalize
+from skipless.deploy.calibration import calibrate
 from skipless.deploy.camera import with_camera_input
 from skipless.deploy.export import to_onnx
 from skipless.deploy.graphs import Graph
 from skipless.deploy.interpreter import LiteSession
+from skipless.deploy.qdq import scale_owners
 from skipless.deploy.quantise import best_quantised, quantised, quantised_for_timing
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
@@ -107,7 +109,9 @@ def test_equalising_changes_no_output(first, second, pool):
     middle = [nn.ReLU(), nn.MaxPool2d(2)] if pool else []
     model = nn.Sequential(conv_bn(4, 4, 3, 1, first), *middle, conv_bn(4, 8, 3, 1, second), networks.basic(8, 8))
     content, inputs = exported(model, 4, 6, 6), noise(4, 4, 6, 6)
-    equalised = equalize.equalize_and_correct_bias(content, inputs, 10**7)  # No rounding to speak of.
+    graph = Graph(content)
+    convs = [node for node in graph.nodes if node.op_type == "Conv"]
+    equalised = equalize.equalized(content, calibrate(graph, inputs, scale_owners(graph), convs))
     kernels = [graph.value(graph.nodes[0].input[1]) for graph in map(Graph, (content, equalised))]
     assert not np.allclose(*kernels, rtol=0.01)
     np.testing.assert_allclose(Session(equalised).run(inputs[0])[0], Session(content).run(inputs[0])[0], atol=1e-5)
@@ -245,7 +249,7 @@ def test_batch_norms_with_equal_tensors_quantise():
         norm.weight.data.fill_(2)
         norm.running_var.fill_(4 + 12 * shift)
     content, (x,) = to_onnx(model, torch.zeros(1, 3, 4, 4)).content, noise(1, 3, 4, 4)
-    (got,) = Session(equalize.with_norms_as_convolutions(content)).run(x)
+    (got,) = Session(equalize.with_int8_operators(content)).run(x)
     np.testing.assert_allclose(got, model(torch.tensor(x)).detach(), atol=1e-5)
 
 

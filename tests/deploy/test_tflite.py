@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter
 from helpers import ETHOS, exported, noise
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
@@ -55,12 +54,9 @@ def assert_faithful(model, size, within=0.06):
     model, inputs = networks.randomised(model), noise(2, 2, *size)
     int8 = quantised(exported(model, 2, *size), inputs)
     check_tflite(tflite := to_tflite(int8), int8, inputs)
-    lite, wanted = LiteSession(tflite.content), model(torch.tensor(inputs[0])).detach()
+    wanted = model(torch.tensor(inputs[0])).detach()
     wanted = wanted.movedim(1, -1) if wanted.ndim == 4 else wanted
-    default = Interpreter(model_content=tflite.content)
-    default.allocate_tensors()
-    for interpreter in (lite.interpreter, default):
-        lite.interpreter = interpreter
+    for lite in (LiteSession(tflite.content, keep_tensors=True), LiteSession(tflite.content)):
         got = lite.decoded(lite.run(lite.encoded(inputs[0])))
         assert got.shape == wanted.shape
         np.testing.assert_allclose(got, wanted, atol=within * wanted.abs().max() + 0.02)
@@ -124,12 +120,54 @@ FUNCTIONS = {
     "linear after an activation": lambda x, m: m.layers[0](x[:, :, :3, :2].flatten(1).sigmoid()),
     "flattened output": lambda x, m: x.flatten(1),
     "flattened and joined": lambda x, m: torch.cat([x.flatten(1), x.mean((2, 3))], 1)[:, 3:],
+    "gelu": lambda x, m: F.gelu(3 * x),
+    "leaky relu": lambda x, m: F.leaky_relu(x, 0.2),
+    "prelu": lambda x, m: F.prelu(x, m.gain.flatten()),
+    "clamp": lambda x, m: x.clamp(-0.3, 0.5),
+    "subtract and divide": lambda x, m: (m.gain - x) / (m.gain + 2),
+    "divide": lambda x, m: x / (x.sigmoid() + 1),
+    "softmax over channels": lambda x, m: x.softmax(1),
+    "softmax over pixels": lambda x, m: x[:, :, :2, :2].flatten(2).softmax(2),
+    "split": lambda x, m: torch.cat(x.split([1, 3], 1)[::-1], 1),
+    "reflection": lambda x, m: F.pad(x, (1, 2, 2, 0), "reflect"),
+    "mean of one axis": lambda x, m: x.mean(2),
+    "a detector's head": lambda x, m: torch.cat([x.flatten(2), x[:, :, :3].sigmoid().flatten(2)], 2).transpose(1, 2),
+    "pixel shuffle": lambda x, m: F.pixel_shuffle(torch.cat([x, x.sigmoid()], 1), 2),
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_operators_without_windows(name):
     assert_faithful(Then(FUNCTIONS[name], nn.Linear(24, 5)), (7, 10))
+
+
+@settings(max_examples=8)
+@given(SIZES, pairs(2, 4), pairs(1, 2), pairs(0, 1))
+def test_transposed_convolutions(size, kernel, stride, padding):
+    assert_faithful(Then(None, nn.ConvTranspose2d(4, 3, kernel, stride, padding)), size)
+
+
+@settings(max_examples=8)
+@given(SIZES, pairs(5, 24), st.sampled_from([("nearest", None), ("bilinear", False), ("bilinear", True)]))
+def test_resizing(size, resized, kind):
+    assert_faithful(Then(None, nn.Upsample(resized, mode=kind[0], align_corners=kind[1])), size)
+
+
+@settings(max_examples=8)
+@given(st.permutations([1, 2, 3]), st.sampled_from([(4, 6, 8), (24, 8), (4, 48), (2, 2, 48), (192,)]), st.booleans())
+def test_transposes_and_reshapes(permutation, shape, then_reversed):
+    def function(x, _):
+        y = x.permute(0, *permutation).reshape(1, *shape)
+        return y.permute(0, *range(y.ndim - 1, 0, -1)) if then_reversed else y
+
+    assert_faithful(Then(function), (6, 8))
+
+
+@settings(max_examples=5)
+@given(st.integers(1, 5), st.integers(1, 2), st.integers(0, 2), st.sampled_from([nn.MaxPool1d(2), nn.AvgPool1d(3, 2)]))
+def test_layers_of_one_dimension(kernel, stride, padding, pool):
+    layers = nn.Flatten(2), nn.Conv1d(4, 3, kernel, stride, padding), nn.ReLU(), pool
+    assert_faithful(Then(None, nn.Sequential(*layers)), (3, 7))
 
 
 def test_a_layer_that_differs_is_named():

@@ -1,0 +1,121 @@
+"""Measuring a network as it would be delivered: its INT8 file, by the target's compiler and on held-out inputs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skipless.data.images import Images
+from skipless.deploy.export import Exported
+from skipless.deploy.graphs import Graph
+from skipless.deploy.qdq import filter_axis
+from skipless.deploy.quantise import best_quantised
+from skipless.deploy.runtime import Session
+from skipless.deploy.structure import read_structure
+from skipless.memory import release_memory
+from skipless.nn.modes import as_rows, evaluating, tensors_in
+from skipless.targets.target import Target
+from skipless.targets.vela import Sweep
+from skipless.training.checkpoint import Checkpoint
+from skipless.training.hardware import best_device, outputs_of, to_device
+
+FEWEST_WEIGHTS = 4096  # A smaller layer keeps its precision.
+
+
+@dataclass(frozen=True)
+class Coarseness:
+    """Weights on a coarser grid compress better, and so take less flash and stream from it sooner."""
+
+    levels: int = 127  # The largest whole number.
+    pixels: float = math.inf  # Only layers with fewer output pixels get it.
+
+    @property
+    def bits_saved(self) -> float:
+        return math.log2(127 / self.levels)
+
+    def levels_in(self, content: bytes) -> dict[str, int]:
+        if self.levels == 127:
+            return {}
+        graph = Graph(content)
+        layers = [node for node in graph.nodes if filter_axis(graph, node) is not None]
+        sizes = {node.output[0]: math.prod(graph.shapes[node.input[1]]) for node in layers}
+        return {
+            name: self.levels
+            for name, weights in sizes.items()
+            if weights >= FEWEST_WEIGHTS and math.prod(graph.shapes[name][2:]) < self.pixels
+        }
+
+
+@dataclass(frozen=True)
+class Measured:
+    onnx: Exported
+    int8: bytes
+    sweep: Sweep | None  # If the target has a compiler.
+    sram_kib: float
+    cycles: float
+    flash_kib: float
+    outputs: list[Tensor]  # Of the file that would be delivered, on the held-out inputs.
+
+
+@dataclass
+class Bench:
+    teacher: nn.Module
+    to_onnx: Callable[[nn.Module], Exported]
+    target: Target
+    fastest: bool
+    calibration: list[np.ndarray]
+    held_out: Images
+    headroom: float  # By which ranges are wider than on the calibration inputs.
+
+    @cached_property
+    def shapes(self) -> list[torch.Size]:
+        """Of each output, for one input."""
+        with evaluating(to_device(self.teacher)):
+            return [y.shape for y in tensors_in(self.teacher(self.held_out.preprocessing.example().to(best_device())))]
+
+    @cached_property
+    def teacher_outputs(self) -> list[Tensor]:
+        return self.float_outputs(self.teacher)
+
+    def float_outputs(self, network: nn.Module) -> list[Tensor]:
+        with evaluating(to_device(network)):
+            return self._outputs(lambda x: as_rows(network(x.to(best_device())), len(x)).cpu())
+
+    def runner(self, int8: bytes, split_pools: bool = False) -> Session:
+        """What runs the file that would be delivered."""
+        if self.target.vela is None:
+            return Session(int8)
+        from skipless.deploy.interpreter import LiteSession  # Needs the extra `npu`.
+        from skipless.deploy.tflite import to_tflite
+
+        tflite = to_tflite(int8, split_pools)
+        return LiteSession(tflite.content, output_orders=tflite.output_orders)  # type: ignore[return-value]
+
+    def measure(self, onnx: Exported, coarseness: Coarseness, kept: Checkpoint) -> Measured:
+        """`kept` holds the INT8 file for a resumed run."""
+        if "int8" not in kept.notes:
+            levels = coarseness.levels_in(onnx.content)
+            made = best_quantised(onnx.content, self.calibration, self.target.symmetric_int8, levels, self.headroom)
+            kept.notes["int8"] = torch.frombuffer(bytearray(made.content), dtype=torch.uint8)
+            kept.save()
+        int8 = kept.notes.pop("int8").numpy().tobytes()
+        cost = read_structure(int8).cost
+        measured = Measured(onnx, int8, None, cost.peak_activations / 1024, cost.macs, cost.parameters / 1024, [])
+        if self.target.vela is not None:
+            from skipless.targets.sweep import best_builds  # Needs the extra `npu`.
+
+            build = (sweep := best_builds(int8, self.target, self.fastest)).chosen
+            measured = Measured(onnx, int8, sweep, build.sram_kib, build.cycles, build.flash_kib, [])
+        release_memory()
+        return replace(measured, outputs=self._outputs(self.runner(int8).logits))
+
+    def _outputs(self, function: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        (rows,), _ = outputs_of([function], self.held_out)
+        parts = rows.split([shape.numel() for shape in self.shapes], 1)
+        return [
+            part.reshape(len(rows), *shape[shape[:1] == (1,) :]) for part, shape in zip(parts, self.shapes, strict=True)
+        ]
