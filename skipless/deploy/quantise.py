@@ -7,7 +7,7 @@ import numpy as np
 
 from skipless.deploy.activations import spelt_activations
 from skipless.deploy.calibration import Calibration, Extremes, calibrate
-from skipless.deploy.equalize import equalized, with_int8_operators
+from skipless.deploy.equalize import SILU_FLOOR, equalized, with_int8_operators
 from skipless.deploy.graphs import Graph, Node
 from skipless.deploy.qdq import FIXED_RANGES, QdqWriter, Range, filter_axis, scale_owners
 from skipless.deploy.rounding import least_error_range, rounded_with_feedback
@@ -21,7 +21,7 @@ MENDS = "equalised channels, ranges by error, weights rounded with feedback, cor
 _STEEP: dict[str, Range] = {
     "Sigmoid": (-8, 8),
     "Tanh": (-4, 4),
-    "SiLU": (-8, np.inf),
+    "SiLU": (SILU_FLOOR, np.inf),
     "Gelu": (-4, np.inf),
     "HardSwish": (-3, np.inf),
     "Relu": (0, np.inf),

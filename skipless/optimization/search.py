@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -108,7 +109,8 @@ class Search:
             self._try_coarser_weights()
 
     def _try_gelu(self) -> None:
-        if (network := with_gelu(self.bench.teacher, example := self.teacher.example())) is None:
+        example = self.teacher.example()
+        if (network := with_gelu(self.bench.teacher, torch.tensor(np.concatenate(self.bench.calibration[:16])).to(example))) is None:
             return
         teacher = extract_blocks(network, example, True, Scope(optional=True))
         model, before = CostModel(teacher, self.bench.target, self.model.weights_a_cycle), (self.teacher, self.model)
