@@ -11,6 +11,8 @@ nav:
   - tutorial.md
   - guides.md
   - Using it:
+      - optimize.md
+      - files.md
       - cli.md
       - python.md
       - npu.md

@@ -12,8 +12,21 @@ from skipless.cli.options import as_flags
 from skipless.config import OPTIONS
 from skipless.methods.combining import METHODS
 
-FUNCTIONS = "distill train export inspect convert report find_skips export_onnx save load load_checkpoint".split()  # noqa: SIM905
-COMMANDS = ("convert", "distill", "train", "export", "inspect")
+FUNCTIONS = [
+    "optimize",
+    "distill",
+    "train",
+    "export",
+    "inspect",
+    "convert",
+    "report",
+    "find_skips",
+    "export_onnx",
+    "save",
+    "load",
+    "load_checkpoint",
+]
+COMMANDS = ("optimize", "convert", "distill", "train", "export", "inspect")
 
 
 def signature(function: object, without: tuple[str, ...] = ()) -> str:

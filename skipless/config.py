@@ -131,7 +131,7 @@ class ModelConfig:
     std: tuple[float, ...] | None = _option(
         None, "What they are then divided by.", lambda value: tuple(map(_positive, _numbers(value))), "likewise"
     )
-    resize: str | None = _option(
+    resize: Literal["crop", "stretch", "letterbox"] | None = _option(
         None,
         "How a picture gets the model's size: crop, stretch or letterbox.",
         _one_of("crop", "stretch", "letterbox"),

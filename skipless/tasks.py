@@ -12,7 +12,7 @@ TEMPERATURE = 4.0
 Z_95 = 1.96
 Z_NINE_IN_TEN = 1.282
 FIDELITY = 1.25  # An output may be so many times as far from the teacher's as that of the original's INT8 file.
-# On the estimated loss: the teacher has usually been trained on the held-out images, and is surer of them than of new ones.
+# On the estimated loss: a teacher is surer of the held-out training images than of new ones.
 CAUTION = 1.5
 RANKS, NEIGHBOURS = 5, 12
 FAR = 0.3  # For outputs that are no logits: their error as a share of their deviation.

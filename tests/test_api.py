@@ -41,6 +41,7 @@ def assert_same_weights(one, other):
     torch.testing.assert_close(list(one.state_dict().values()), list(other.state_dict().values()), rtol=0, atol=0)
 
 
+@pytest.mark.journey
 def test_a_module_and_a_loader_give_a_verified_tflite_file(trained, digits, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("skipless"), "propagate", True)
     train, val = (DataLoader(TensorDataset(*pair), 100) for pair in digits)
@@ -62,6 +63,7 @@ def test_a_module_and_a_loader_give_a_verified_tflite_file(trained, digits, capl
     pydantic.TypeAdapter(Report).validate_python(stored, extra="forbid")
 
 
+@pytest.mark.journey
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA's sums have no fixed order")
 def test_python_and_the_command_line_give_the_same_network(cli, teacher, trained):
     cli("distill", *teacher, "--data", "digits", "--budget", 0.8, "--epochs", 1, "--seed", 5, "--out", "cli")
@@ -87,6 +89,7 @@ def test_every_form_of_data_gives_the_same_inputs(digits):
         assert np.array_equal(listing.inputs, x) and listing.classes == []
 
 
+@pytest.mark.journey
 def test_labels_of_some_classes_keep_their_positions(trained, digits):
     x, y = digits[0]
     some = (y == 3) | (y == 7)
@@ -106,6 +109,7 @@ def test_an_image_folder_brings_its_class_names(trained, digit_folders):
         skipless.distill(trained, datasets.ImageFolder(digit_folders / "val"), budget=3)
 
 
+@pytest.mark.journey
 def test_a_run_on_tensors_claims_no_preprocessing(trained, digits):
     x = digits[0][0]
     skipless.distill(trained, x, out="run", **QUICK)

@@ -7,6 +7,7 @@ import platform
 from fnmatch import fnmatch
 from pathlib import Path
 
+import chips
 import commands
 import gpu
 import quality
@@ -20,7 +21,7 @@ from skipless.files import write_json
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("patterns", nargs="*", help="Such as 'speed/*'. With none, the names are listed.")
 parser.add_argument("--out", type=Path, default="runs/benchmarks")
-for folder in ("cifar10", "teachers", "imagenette", "imagenet-mini"):
+for folder in ("cifar10", "teachers", "imagenette", "imagenet-mini", "coco128", "models"):
     parser.add_argument(f"--{folder}", type=Path, default=folder)
 parser.add_argument("--resnet50", type=Path, help="The weights of resnet50.tv_in1k, to spare the download.")
 options = vars(parser.parse_args())
@@ -28,7 +29,7 @@ patterns = options.pop("patterns")
 bench = Bench(**{name: path and path.resolve() for name, path in options.items()})
 cases = {
     f"{part.__name__}/{name}": case
-    for part in (quality, speed, commands, scale, gpu)
+    for part in (chips, quality, speed, commands, scale, gpu)
     for name, case in part.cases(bench)
 }
 if not patterns:

@@ -26,6 +26,8 @@ class Bench:
     teachers: Path
     imagenette: Path
     imagenet_mini: Path
+    coco128: Path
+    models: Path
     resnet50: Path | None
     results: dict[str, Figures] = field(default_factory=dict)
 
@@ -34,6 +36,10 @@ class Bench:
 
     def imagenet_teacher(self) -> list[Any]:
         return ["resnet50.tv_in1k", *(["--weights", self.resnet50] if self.resnet50 else [])]
+
+    def scored(self, case: Case) -> Case:
+        """For a run that had no images: its accuracy on imagenet-mini, measured afterwards."""
+        return lambda folder: (figures := case(folder)) and script("score_run.py", folder, self.imagenet_mini) | figures
 
     def linked(self, name: str, count: int, validation: Path, *training: Path) -> Path:
         """A data set of links to these folders' pictures, which repeat until there are `count`."""
@@ -84,6 +90,13 @@ def reported(*words: Any) -> Figures:
         figures |= report["comparison"]
         for cost in ("macs", "parameters", "peak_activation_bytes"):
             figures[f"{cost}_ratio"] = report["result"][cost] / report["teacher"][cost]
+    if "optimization" in report:
+        figures |= {role: report["optimization"][role] for role in ("original", "rival", "delivered")}
+        figures |= report["npu"]["tflite"].get("comparison", {}) | {
+            "status": report["status"],
+            "phases": report["seconds"],
+        }
+        figures |= {name: report[name] for name in ("fidelity", "metric") if name in report}
     if words[0] in ("convert", "distill", "train"):
         training, phases = report["training"], report["seconds"]
         phases["starting and writing"] = figures["seconds"] - sum(phases.values())

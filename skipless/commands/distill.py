@@ -210,7 +210,7 @@ def _report(
         "max_drop": budget.max_drop,
         "max_sram": budget.max_sram,
         "keep_gates": budget.keep_gates,
-        **({"only": list(budget.only)} if budget.only else {}),  # type: ignore[typeddict-item]
+        **({"only": list(budget.only)} if budget.only else {}),
     }
     report["training"] = {
         "methods": job.method.names,

@@ -58,7 +58,8 @@ def optimize(config: Config, data: Any) -> Result:
     with session(config) as cluster:
         with phase("Checking the model and the data"):
             exporter = Exporter.of(replace(config.export, int8=True), budget.max_sram)
-            assert (target := exporter.target) is not None
+            target = exporter.target
+            assert target is not None
             source = None if data is None else find_data(data)
             teacher = open_teacher(config.model, source)
             identity = {"command": "optimize", "teacher": weights_digest(teacher.model), **data_identity(source)}
@@ -70,7 +71,7 @@ def optimize(config: Config, data: Any) -> Result:
             teacher_file = exporter.to_onnx(teacher)
             exporter.dry_run(teacher_file.content, compiling=False)
             metric = None if budget.metric is None else Metric(budget.metric, teacher)
-            wanted = metric and metric(Session(teacher_file.content).run)
+            wanted = None if metric is None else metric(Session(teacher_file.content).run)
         watch.lap("checking")
         options = {"target": target.name, "opset": exporter.opset, **asdict(config.labels)}
         with opened_run(config, identity, options, default=NO_STEPS) as run:
@@ -98,7 +99,7 @@ def optimize(config: Config, data: Any) -> Result:
                 result = replace(teacher, model=best.network.cpu())
                 delivery = _Delivery(search, best, target)
                 report = delivery.report(config, result, account(search, best))
-                report.update({"data": data_facts(source, splits)} | (training or {}) | (scores or {}))  # type: ignore[typeddict-item]
+                report.update({"data": data_facts(source, splits)} | (training or {}) | (scores or {}))
                 files = delivery.verified_files(report, splits)
                 del search, delivery, bench
                 release_memory()
@@ -108,7 +109,7 @@ def optimize(config: Config, data: Any) -> Result:
 
 
 def _goal(config: Config, target: Target) -> Goal:
-    """With a limit on SRAM, or where SRAM is only a cache, the fastest network is wanted unless `minimize` says otherwise."""
+    """With a limit on SRAM the fastest network is wanted by default, and where SRAM is only a cache, always."""
     budget, cached = config.budget, bool(target.vela and target.vela.sram_is_cache)
     fastest = cached or (budget.minimize == "cycles" if budget.minimize else budget.max_sram is not None)
     sram = math.inf if cached else min(budget.max_sram or math.inf, target.sram_kib or math.inf)
@@ -145,7 +146,7 @@ def _train(
 
 
 def _by_metric(search: Search, metric: Metric, wanted: float, max_drop: float) -> tuple[Candidate, Report]:
-    """The best network on the chip that keeps the score. Held-out inputs have chosen already, unless that is another."""
+    """The best network on the chip that keeps the score, which is usually the one that held-out inputs chose."""
     first, left, scores = search.best(), [each for each in search.candidates if each.measured], dict[Candidate, float]()
     with phase(f"Scoring with {metric.name}"):
         while left:

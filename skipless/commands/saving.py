@@ -120,7 +120,7 @@ def data_facts(source: DataSource, splits: Splits) -> DataFacts:
         "quoted_on": "held-out training images" if splits.test_is_training else "validation images",
         "unreadable": splits.unreadable,
         "left_out": [part.left_out for part in (source.train, source.validation) if part.left_out],
-        **({"generated": True} if source.generated else {}),  # type: ignore[typeddict-item]
+        **({"generated": True} if source.generated else {}),
     }
 
 

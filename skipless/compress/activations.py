@@ -58,7 +58,7 @@ class ActivationPair:
             stream.hold(least, most)
 
     def advance_to(self, teacher: BlockGraph, reached: str | None, path: str, fitted: Mapping[str, nn.Module]) -> None:
-        """From the output of the block `reached` to the input of the one at `path`. `fitted` are the student's so far."""
+        """From the output of the block `reached` to the input of the one at `path`. `fitted` are the student's."""
         if _start_for(teacher, reached, path).op == "placeholder":
             for stream in (self.teacher, self.student):
                 stream.maps, stream.steps = [], []

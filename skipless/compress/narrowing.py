@@ -71,7 +71,7 @@ def _kept_channels(candidates: Candidates, block_plan: BlockPlan) -> list[Tensor
 
 
 def narrowed_block(candidates: Candidates, block_plan: BlockPlan) -> SkipBlock:
-    """It reads and gives out all of the teacher's channels, with zeros in those that are not among the plan's outputs."""
+    """It reads and gives out all of the teacher's channels, with zeros in those that the plan leaves out."""
     block, kept = candidates.first_block, _kept_channels(candidates, block_plan)
     inputs, (*_, wanted, skipped) = candidates.activations.student.maps, candidates.targets
     channels, depth = block.convs[0].in_channels, candidates.depth

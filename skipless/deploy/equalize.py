@@ -62,7 +62,9 @@ def equalized(content: bytes, calibration: Calibration) -> bytes:
         ends = any(value.is_graph_output() or value.producer() is None for value in tensors)
         if ends or not readers or not all(map(_has_own_weights, writers + readers)):
             continue
-        measured = {value: calibration.extremes[name] for value in tensors if (name := value.name) in calibration.extremes}
+        measured = {
+            value: calibration.extremes[name] for value in tensors if (name := value.name) in calibration.extremes
+        }
         if silu is not None:
             measured[first].lows = measured[first].lows.clip(min=SILU_FLOOR)
         scale = _scales(list(measured.values()), readers)
@@ -98,7 +100,11 @@ def _scales(measured: list[Extremes], readers: list[ir.Node]) -> np.ndarray:
 def _uneven_silu(x: ir.Value, calibration: Calibration) -> tuple[ir.Node, ir.Node] | None:
     """The sigmoid and the product of a SiLU that alone reads `x`, if one range cannot serve its channels."""
     readers = {use.node.op_type: use.node for use in x.uses()}
-    if len(x.uses()) != 2 or readers.keys() != {"Sigmoid", "Mul"} or readers["Sigmoid"].outputs[0].consumers() != (readers["Mul"],):
+    if (
+        len(x.uses()) != 2
+        or readers.keys() != {"Sigmoid", "Mul"}
+        or readers["Sigmoid"].outputs[0].consumers() != (readers["Mul"],)
+    ):
         return None
     extremes = calibration.extremes.get(str(readers["Mul"].outputs[0].name))
     uneven = extremes is not None and is_uneven(np.maximum(extremes.highs, -extremes.lows).max(0))
@@ -107,7 +113,8 @@ def _uneven_silu(x: ir.Value, calibration: Calibration) -> tuple[ir.Node, ir.Nod
 
 def _restore_scale(graph: ir.Graph, sigmoid: ir.Node, scale: np.ndarray, calibration: Calibration) -> None:
     """Only the sigmoid needs the channels as they were, so a depthwise 1×1 convolution gives it those."""
-    assert (x := sigmoid.inputs[0]) is not None
+    x = sigmoid.inputs[0]
+    assert x is not None
     kernel, restored = constant(graph, x.name, scale[:, None, None, None]), ir.val(name := f"{x.name}.restored")
     graph.insert_before(sigmoid, ir.node("Conv", [x, kernel], {"group": len(scale)}, outputs=[restored], name=name))
     sigmoid.replace_input_with(0, restored)
@@ -118,7 +125,11 @@ def _commutes(node: ir.Node) -> bool:
     """With a positive scale for each channel."""
     if node.op_type == "Pad":
         settings = [array_of(value) for value in node.inputs[1:] if value is not None and value.is_initializer()]
-        return len(settings) == len(list(filter(None, node.inputs[1:]))) < 3 and not settings[0][1] and not any(each.any() for each in settings[1:])
+        return (
+            len(settings) == len(list(filter(None, node.inputs[1:]))) < 3
+            and not settings[0][1]
+            and not any(each.any() for each in settings[1:])
+        )
     return node.op_type in _COMMUTING and (node.op_type != "Add" or len({shape_of(x)[:2] for x in node.inputs}) == 1)
 
 

@@ -9,7 +9,7 @@ import torch
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from torch import Tensor
 
-from skipless.deploy.layouts import Order
+from skipless.deploy.layouts import Order, inverse, natural
 
 
 class LiteSession:
@@ -59,8 +59,8 @@ class LiteSession:
     def predict(self, x: np.ndarray, interpreter: Interpreter | None = None) -> list[np.ndarray]:
         """All the outputs, as the ONNX file gives them, for the input that it takes."""
         outputs = [self.decoded(y, number) for number, y in enumerate(self.run_all(self.encoded(x), interpreter))]
-        orders = self.output_orders or [range(y.ndim) for y in outputs]
-        return [y.transpose(np.argsort(order)) for y, order in zip(outputs, orders, strict=True)]
+        orders = self.output_orders or [natural(y.ndim) for y in outputs]
+        return [y.transpose(inverse(order)) for y, order in zip(outputs, orders, strict=True)]
 
     def logits(self, batch: Tensor) -> Tensor:
         """A row for each normalised image of a batch, with all its outputs. Each thread has an interpreter."""

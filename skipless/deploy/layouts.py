@@ -14,6 +14,11 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1) if rank > 2 else natural(rank)
 
 
+def inverse(order: Order) -> Order:
+    """The transposition that brings a tensor held in this order back to ONNX's."""
+    return tuple(map(order.index, range(len(order))))
+
+
 def held[T](values: Sequence[T], order: Order) -> tuple[T, ...]:
     """One value for each of ONNX's axes, in this order."""
     return tuple(values[axis] for axis in order)

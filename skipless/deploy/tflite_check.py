@@ -13,6 +13,7 @@ import onnx_ir as ir
 from skipless.deploy.editing import editable, serialised
 from skipless.deploy.graphs import Graph, title
 from skipless.deploy.interpreter import LiteSession
+from skipless.deploy.layouts import inverse
 from skipless.deploy.runtime import Session
 from skipless.deploy.tflite import TFLiteFile
 from skipless.errors import InputError, first_line
@@ -31,10 +32,10 @@ def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) 
     for x in inputs:
         x, encoded = (x, lite.encoded(x)) if tflite.camera is None else _as_pixels(x, *tflite.camera)
         outputs = zip(lite.run_all(encoded), tflite.output_orders, strict=True)
-        got += [lite.decoded(y, at).transpose(np.argsort(order)) for at, (y, order) in enumerate(outputs)]
+        got += [lite.decoded(y, at).transpose(inverse(order)) for at, (y, order) in enumerate(outputs)]
         wanted += whole.run(x)
         computed = {
-            name: _stored_as(graph, name, lite.interpreter.get_tensor(y.index).transpose(np.argsort(y.order)))
+            name: _stored_as(graph, name, lite.interpreter.get_tensor(y.index).transpose(inverse(y.order)))
             for name, (y, _) in tflite.counterparts.items()
         }
         feeds = {graph.inputs[0]: whole.as_given(x)} | {f"{name}.given": values for name, values in computed.items()}

@@ -4,8 +4,6 @@ import itertools
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from skipless.deploy.flatbuffer import Value
 from skipless.deploy.graphs import Node
 from skipless.deploy.layouts import Order, channels_last, held, natural, reshaped, transposed
@@ -156,7 +154,7 @@ def _pad(writer: Writer, node: Node, x: Value, settings: Settings) -> Value:
         raise writer.cannot(node, "it pads with other than zeros or a reflection")
     if (given := writer.graph.value(node.input[1])).min() < 0:
         raise writer.cannot(node, "it crops")
-    pads = np.array(held(given.reshape(2, -1).T, x.order)).tolist()
+    pads = held(given.reshape(2, -1).T.tolist(), x.order)
     if mode == b"constant":
         return writer.padded(x, pads)
     y = writer.new(node.output[0], x.order, x)

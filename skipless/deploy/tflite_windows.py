@@ -31,7 +31,9 @@ def _on_maps(write: Callable[[Writer, Node, Value, Value, Settings], Value], own
         y, fused = writer.result(node, order) if own_scale else (writer.new(node.output[0], order, x), {})
         if rank == 4:
             return write(writer, node, x, y, settings | {"fused": fused})
-        lifted = {name: [1, *settings[name]] for name in ("kernel_shape", "strides", "dilations") if name in settings}
+        lifted: Settings = {
+            name: [1, *settings[name]] for name in ("kernel_shape", "strides", "dilations") if name in settings
+        }
         lifted["pads"] = [pad for side in settings.get("pads", (0, 0)) for pad in (0, side)]
         wide, made = (replace(writer.beside(each, "map", (1, 1, *each.shape[1:])), order=NHWC) for each in (x, y))
         return writer.reshape(

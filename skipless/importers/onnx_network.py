@@ -132,6 +132,7 @@ def _with_constant(builder: NetworkBuilder, op: str, x: Held, values: torch.Tens
     channels = aligned.shape[1 if isinstance(layer, nn.Conv2d) else -1]
     if not (isinstance(layer, nn.Conv2d | nn.Linear) and alone and aligned.numel() == channels):
         return builder.call(_ARITHMETIC[op], x, builder.operand(values, x))
+    assert layer.bias is not None
     layer.bias.data = _ARITHMETIC[op](layer.bias.data, aligned.flatten())
     if op in ("Mul", "Div"):
         layer.weight.data = _ARITHMETIC[op](layer.weight.data, aligned.reshape(-1, *[1] * (layer.weight.ndim - 1)))

@@ -150,7 +150,7 @@ class MethodRunner:
 
     def layout(self) -> dict[str, Any]:
         """What `prepare` decided and how far the run is, in plain values, to be stored with the weights."""
-        facts = {"from_teacher": self._from_teacher, "padded": self._padded, "turn": self.turn}
+        facts: dict[str, Any] = {"from_teacher": self._from_teacher, "padded": self._padded, "turn": self.turn}
         facts |= {"guided": self.guided, "bare": self.bare, "only": list(self.only)}
         return {"init": self.init, "plan": self.plan, "parts": self.states(), **facts}
 

@@ -24,6 +24,7 @@ from skipless.targets.cost_model import CostModel
 WIDTH_SHARES = (1, 7 / 8, 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4)
 PRICES = np.geomspace(1e-4, 1e2, 37)  # Of the teacher's cycles, as shares of the error of deleting a typical block.
 CAP_STEP = 0.93
+MOST_WIDENING = 2.5  # Beyond that a plain block is slow to fit and to run, and gains little.
 # Between two blocks the stream is whole, or has so many channels, or can be narrowed as the reader likes.
 WHOLE, AS_READ = 0, -1
 
@@ -64,6 +65,8 @@ class _Ways:
     errors: np.ndarray
     costs: np.ndarray  # Cycles, and flash in KiB.
     needs: np.ndarray  # In KiB.
+    # For each way's layers: the KiB below which it works in stripes, and the cycles that it then loses.
+    striping: np.ndarray
 
 
 class Planner:
@@ -86,20 +89,25 @@ class Planner:
         starting = options_at_blocks(teacher, self.constraints, curves, math.inf, np.ones(2))
         for path, here in zip(teacher.nodes, starting, strict=True):
             self.ways[path] += self._exact(path, folding=False)
+            hidden = max(conv.out_channels for conv in teacher.block(path).convs[:-1])
             for options in here:
                 for block_plan, error in zip(options.groups, options.errors, strict=True):
                     assert block_plan is not None
                     if self.model.compiled and block_plan.groups[0] > 1:
                         continue  # Vela has no depthwise convolution with two filters a channel, one of them a carry.
+                    if max(block_plan.widths) > MOST_WIDENING * options.length * hidden:
+                        break
                     reads = AS_READ if block_plan.reads else WHOLE
                     self.ways[path].append(_Way(Proposal((block_plan,)), error, reads, AS_READ, options.length))
 
-    def proposals(self, least_kib: float, bits_saved: float, flash_matters: bool) -> dict[Proposal, float]:
+    def proposals(
+        self, least_kib: float, limit_kib: float, bits_saved: float, flash_matters: bool
+    ) -> dict[Proposal, float]:
         """Each with its expected error, down to about this much SRAM."""
         whole = self.model.estimate([], (), bits_saved, flash_matters)
         starting = [self._grouped(path, bits_saved, flash_matters) for path in self.teacher.nodes]
         caps = [whole.sram_kib * CAP_STEP**step for step in range(20)]
-        caps = [math.inf, *(cap for cap in caps[1:] if cap > least_kib), least_kib]
+        caps = [math.inf, *(cap for cap in caps[1:] if cap > least_kib), least_kib, limit_kib]
         errors = [way.error for ways in self.ways.values() for way in ways if way.error > 0]
         scale = float(np.quantile(errors, 0.9)) * len(starting) if errors else 1.0
         prices = [
@@ -153,15 +161,21 @@ class Planner:
         for way in self.ways[path]:
             kinds[way.reads, way.writes, way.length, way.proposal.removed].append(way)
         for ways in kinds.values():
-            costs, needs = [], []
-            for way in ways:
+            costs, needs, striping = [], [], np.zeros((len(ways), 2, 1 + len(model.whole[path])))
+            for number, way in enumerate(ways):
                 layers = [] if way.proposal.deleted else model.whole[path]
                 for block_plan in way.proposal.plan:  # The block before writes only what this one reads.
                     layers = model.block_layers(block_plan, max(0, way.reads), max(0, way.writes) or block_plan.reads)
                 costs.append(model.cycles_and_flash(layers, bits_saved, everywhere))
                 in_stripes = model.compiled and way.proposal.removed
                 needs.append(model.need_in_stripes(path, layers) if in_stripes else model.need(path, layers))
-            grouped.append(_Ways(ways, np.array([way.error for way in ways]), np.array(costs), np.array(needs)))
+                for at, own in enumerate(layers[1 : striping.shape[2]] if in_stripes else ()):
+                    before = layers[at].size + max(
+                        own.size, layers[at - 1].size if at else 0
+                    )  # A run ends a layer late.
+                    striping[number, :, at] = before / 1024, model.restreaming(own)
+            errors = np.array([way.error for way in ways])
+            grouped.append(_Ways(ways, errors, np.array(costs), np.array(needs), striping))
         return grouped
 
 
@@ -176,6 +190,7 @@ def _cheapest(starting: list[list[_Ways]], prices: np.ndarray, cap: float, penal
             if (later := totals[place + first.length].get(first.writes)) is None:
                 continue
             own = group.costs @ prices + (group.errors + penalty * np.maximum(group.needs / cap - 1, 0))[:, None]
+            own += np.outer(((group.striping[:, 0] > cap) * group.striping[:, 1]).sum(1), prices[0])
             total, pick = own.min(0) + later, np.stack([np.full(count, number), own.argmin(0)])
             for stream in (WHOLE, AS_READ) if first.reads == WHOLE else (first.reads,):
                 better = total < totals[place].setdefault(stream, total)

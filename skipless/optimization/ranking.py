@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from skipless.tasks import CAUTION
+
 ALIKE = 1.05  # Within this factor on the chip, the more accurate network wins.
 
 
@@ -25,16 +27,19 @@ class Goal:
     sram_kib: float = math.inf
     flash_kib: float = math.inf
     fastest: bool = False  # Else the smallest.
+    usual_cycles: float = math.inf  # The original's.
 
     def excess(self, point: Point) -> float:
         """Above 1 if it does not fit."""
         return max(point.sram_kib / self.sram_kib, point.flash_kib / self.flash_kib)
 
     def best[P: Point](self, points: Sequence[P]) -> P:
-        """If none is accurate enough and fits: the most accurate that fits, or else the accurate one that is nearest."""
+        """If none will do: the most accurate that fits, or else the accurate one that comes nearest."""
         fitting = [point for point in points if self.excess(point) <= 1]
         if fitting and not any(point.strain <= 1 for point in fitting):
-            return min(_near_least(fitting, lambda point: point.strain), key=lambda point: point.cycles)
+            # To be slower than the original is too high a price for a safer margin.
+            close = [point for point in fitting if point.strain <= CAUTION and point.cycles <= self.usual_cycles]
+            return min(_near_least(close or fitting, lambda point: point.strain), key=lambda point: point.cycles)
         pool = fitting or points
         pool = [point for point in pool if point.strain <= max(1, min(other.strain for other in pool))]
         if not fitting:

@@ -39,7 +39,6 @@ from skipless.training.run_folder import Run
 QUICK_FIT = FitSettings(rows_per_feature=12, fewest_rows=16_000, thinnest=24, relu_rounds=2, alternations=2)
 MOST_CALIBRATION_VALUES = 40_000_000  # 256 photos of 224 px.
 FITS, LARGE_MODEL_FITS, LARGE_MODEL_MACS = 5, 3, 1e9
-SRAM_DOUBT = 1.02
 AIM = 0.85  # Of the allowed loss, for a plan whose loss is only estimated.
 PROBED_LEVELS, FEWEST_LEVELS = 15, 7
 WEIGHTS_SHARE = 0.25  # Of the loss that is left to spend, for coarser weights.
@@ -79,10 +78,10 @@ class Search:
     ) -> None:
         self.teacher, self.bench, self.goal, self.allowance = teacher, bench, goal, allowance
         self.constraints, self.run = constraints, run
-        self.model = CostModel(teacher, bench.target)
+        self.model = CostModel(teacher, bench.target, goal.sram_kib if goal.fastest else 0)
         self.coarseness = Coarseness()
         self.strain_a_skip = 0.0  # What INT8 costs a plain block beyond that.
-        self.sram_scale = {True: SRAM_DOUBT, False: SRAM_DOUBT}  # On the estimates, by whether a plan removes skips.
+        self.sram_scale = {True: 1.0, False: 1.0}  # On the estimates, by whether a plan removes skips.
         self.candidates: list[Candidate] = []
         self.proposals: dict[Proposal, tuple[float, Estimate]] = {}
         self.removable: list[str] = []  # The blocks whose skips were considered.
@@ -99,6 +98,7 @@ class Search:
             self.model.weights_a_cycle = measured.sweep.chosen.weight_bytes_a_cycle / min(1.0, a_weight)
             self.original.estimate = self.model.estimate([])
         self._confirmed(self.original, measured)
+        self.goal = replace(self.goal, usual_cycles=measured.cycles)
         # The loss that an error of a given size causes, from INT8's own, enlarged until it shows.
         pairs = list(zip(bench.teacher_outputs, measured.outputs, output_scales(bench.teacher_outputs), strict=True))
         error = sum(((y - own) / scale).square().sum().item() for own, y, scale in pairs) / len(pairs[0][0])
@@ -110,10 +110,17 @@ class Search:
 
     def _try_gelu(self) -> None:
         example = self.teacher.example()
-        if (network := with_gelu(self.bench.teacher, torch.tensor(np.concatenate(self.bench.calibration[:16])).to(example))) is None:
+        if (
+            network := with_gelu(
+                self.bench.teacher, torch.tensor(np.concatenate(self.bench.calibration[:16])).to(example)
+            )
+        ) is None:
             return
         teacher = extract_blocks(network, example, True, Scope(optional=True))
-        model, before = CostModel(teacher, self.bench.target, self.model.weights_a_cycle), (self.teacher, self.model)
+        model, before = (
+            CostModel(teacher, self.bench.target, self.model.room_kib, self.model.weights_a_cycle),
+            (self.teacher, self.model),
+        )
         self.teacher, self.model = teacher, model
         candidate = self._unplanned("GELU for SiLU", network, Coarseness())
         candidate.has_gelu = True
@@ -156,7 +163,7 @@ class Search:
             self.removable, least = paying_blocks(self.model, self.goal)
             planner.add_plain(self.removable, few, self.fisher)
             everywhere = self.coarseness.pixels == math.inf and self.goal.flash_kib < math.inf
-            errors = planner.proposals(least, self.coarseness.bits_saved, everywhere)
+            errors = planner.proposals(least, self.goal.sram_kib, self.coarseness.bits_saved, everywhere)
             self.proposals = {each: (error, self._estimate(each, self.coarseness)) for each, error in errors.items()}
         release_memory()
 
@@ -172,7 +179,8 @@ class Search:
             if whatever_the_loss
             else points
         )
-        assert isinstance(best := self.goal.best(points).what, Candidate)
+        best = self.goal.best(points).what
+        assert isinstance(best, Candidate)
         return best
 
     def worth_training(self) -> Candidate | None:

@@ -137,7 +137,8 @@ def measured_on(report: Report) -> str:
     if metric := report.get("metric"):
         chose = ", which also had to choose among the candidates, so it may be a little high" * metric["chose"]
         return f"The score is that of {metric['name']}{chose}."
-    words = f"{'Output error' if 'fidelity' in report else 'Accuracy'} is measured on {f'{data["quoted"]:,} ' if 'quoted' in data else ''}{data['quoted_on']}"
+    count = f"{data['quoted']:,} " if "quoted" in data else ""
+    words = f"{'Output error' if 'fidelity' in report else 'Accuracy'} is measured on {count}{data['quoted_on']}"
     words += ", which the teacher has probably seen" * ("teacher" in report and "training" in data["quoted_on"])
     if found is not None:
         low, high = found["drop_interval_95"]

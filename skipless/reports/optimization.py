@@ -11,7 +11,8 @@ def outcome(report: Report) -> str:
     facts, chip = report["optimization"], report["target"]["name"]
     before, after = facts["original"], facts["delivered"]
     if after == before:
-        return f"Keep your model as it is: nothing within the limit on accuracy gains 5% on {chip}{loss_in_words(report, '. INT8 gives')}."
+        int8 = loss_in_words(report, ". INT8 gives")
+        return f"Keep your model as it is: nothing within the limit on accuracy gains 5% on {chip}{int8}."
     skips = (
         f"{after['skips_removed']} of {report['teacher']['skips']} skips removed"
         if after["skips_removed"]
@@ -42,12 +43,13 @@ def optimization_findings(report: Report) -> Iterator[str]:
         yield (
             f"With every skip kept, the best network found ({rival['title']}) takes {rival['sram_kib']:,.0f} KiB and "
             f"{rival['cycles'] / 1e6:,.2f} M cycles, for an estimated loss of {loss_text(report, rival['loss'])}. "
-            f"Against that, removing skips gives {_against(after, rival, report)}, for {loss_text(report, after['loss'])}."
+            f"Against that, removing skips gives {_against(after, rival, report)}, for "
+            f"{loss_text(report, after['loss'])}."
         )
     if after["blocks_narrowed"]:
         yield f"{after['blocks_narrowed']} blocks keep their skips and are narrowed."
     if after["weight_levels"] < 127:
-        yield f"The weights of the largest layers are whole numbers within ±{after['weight_levels']}, which compress better."
+        yield f"Some weights are whole numbers within ±{after['weight_levels']}, which compress better."
     if after["gelu"]:
         yield "GELU stands in for SiLU, as the chip runs it in one step."
     yield f"The peak is at {after['estimate']['peak']}."

@@ -23,7 +23,11 @@ def with_gelu(model: nn.Module, inputs: Tensor) -> fx.GraphModule | None:
     graph, replaced = trace(folded_copy(model), inputs[:1]), 0
     waiting = [node for node in computed(graph) if is_a(node, {"silu"})]
     maps = section(graph, [next(computed(graph))], waiting)(inputs.clone()) if waiting else []
-    uneven = {node for node, y in zip(waiting, maps, strict=True) if is_uneven(y.abs().movedim(1, 0).flatten(1).amax(1).cpu().numpy())}
+    uneven = {
+        node
+        for node, y in zip(waiting, maps, strict=True)
+        if is_uneven(y.abs().movedim(1, 0).flatten(1).amax(1).cpu().numpy())
+    }
     while waiting:
         tensors = _sharing_a_factor(waiting[0])
         waiting = [node for node in waiting if node not in tensors]

@@ -36,8 +36,8 @@ LAYERS = {
     if inspect.isclass(kind) and kind.__module__.removeprefix("torch.nn.modules.") in _FAMILIES
 }
 _TENSOR_OPERATIONS = (
-    "add addcmul amax chunk clamp clone div erf exp flatten log_softmax max mean minimum mul narrow neg norm permute relu "
-    "relu_ reshape rsqrt sigmoid softmax split sqrt squeeze sub sum tanh transpose unsqueeze"
+    "add addcmul amax chunk clamp clone div erf exp flatten log_softmax max mean minimum mul narrow neg norm permute "
+    "relu relu_ reshape rsqrt sigmoid softmax split sqrt squeeze sub sum tanh transpose unsqueeze"
 )
 _FUNCTIONAL = (
     "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d batch_norm conv1d conv2d dropout dropout2d elu gelu group_norm "

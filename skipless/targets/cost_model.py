@@ -1,6 +1,8 @@
 """Quick estimates of a plan's SRAM, cycles and flash. Its constants were read off Vela's figures for single layers."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -21,6 +23,8 @@ BRICK, LANES = 16, 8  # Channels are stored and computed in runs of so many.
 _FREE = {"relu", "relu6", "pad", "permute", "transpose", "getitem", "dropout"} | VIEW  # Part of a neighbour.
 INPUT = "input"
 STRIPED_BLOCKS = 4
+# Vela begins a run of stripes only at a layer that hardly fits alone, and needs a little more for it than its rows.
+STRIPING_FROM, STRIPED_EXCESS = 0.85, 1.08
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Layer(Step):
     name: str = ""
     stripe: int = 0  # The values of its input that it holds when it works in stripes; 0 if it cannot.
     pixels: int = 0  # Of a convolution's or linear layer's output.
+    rows: int = 0  # Of a convolution's output.
 
 
 @dataclass(frozen=True)
@@ -41,11 +46,14 @@ class Estimate:
 class CostModel:
     """Without a compiler SRAM is the live tensors, and a cycle is a MAC or an addition."""
 
-    def __init__(self, teacher: BlockGraph, target: Target, weights_a_cycle: float = math.inf) -> None:
+    def __init__(
+        self, teacher: BlockGraph, target: Target, room_kib: float = 0, weights_a_cycle: float = math.inf
+    ) -> None:
         self.teacher, self.compiled = teacher, target.vela is not None
         self.splits_pools = "split-pool" in target.rewrites
         self.macs_a_cycle = target.vela.macs_a_cycle if target.vela else 1
         self.weights_a_cycle = weights_a_cycle  # As they stream from flash at full precision.
+        self.room_kib = room_kib  # The SRAM that a build may use to be faster.
         self._own = {node: self._layer_of(node) for node in computed(teacher.graph) if node.target not in teacher.nodes}
         self._exact: dict[str, list[PlannedConv]] = {}
         self.whole = {path: self.block_layers(self.unchanged(path)) for path in teacher.nodes}
@@ -100,7 +108,7 @@ class CostModel:
 
     def need(self, path: str, layers: list[Layer]) -> float:
         """The KiB that are in use at the peak of a block of these layers."""
-        return (self._peak(layers)[0] + self._waiting[path]) / 1024
+        return (self._schedule(layers)[0] + self._waiting[path]) / 1024
 
     def need_in_stripes(self, path: str, layers: list[Layer]) -> float:
         """About that for a plain block, in stripes with a few others like it."""
@@ -122,7 +130,9 @@ class CostModel:
         self, plan: Plan, deleted: Sequence[str] = (), bits_saved: float = 0, everywhere: bool = False
     ) -> Estimate:
         """Of the network with this plan's blocks, without the `deleted` ones, and with the others as they are."""
-        blocks = self.whole | {path: [] for path in (*deleted, *(path for each in plan for path in each.paths))}
+        blocks: dict[str, list[Layer]] = self.whole | {
+            path: [] for path in (*deleted, *(path for each in plan for path in each.paths))
+        }
         for block_plan, reads, writes in zip(plan, streams_into(plan), writes_of(plan), strict=True):
             blocks[block_plan.paths[-1]] = self.block_layers(block_plan, reads, writes)
         layers: list[Layer] = []
@@ -135,30 +145,47 @@ class CostModel:
                 made = blocks[str(node.target)][1:] if node.target in blocks else []
                 made = [replace(each, inputs=[inputs[0] if x == INPUT else x for x in each.inputs]) for each in made]
             layers, held[node] = layers + made, made[-1].output if made else inputs[0]
-        values, peak = self._peak(layers)
-        return Estimate(values / 1024, *self.cycles_and_flash(layers, bits_saved, everywhere), peak)
+        values, peak, restreaming = self._schedule(layers, 1024 * self.room_kib)
+        cycles, flash = self.cycles_and_flash(layers, bits_saved, everywhere)
+        return Estimate(values / 1024, cycles + restreaming, flash, peak)
 
-    def _peak(self, layers: list[Layer]) -> tuple[int, str]:
-        """A run of layers that work in stripes holds its input and output whole, and between them a few rows."""
+    def restreaming(self, layer: Layer) -> float:
+        """The cycles that a layer loses in stripes of one row, for each of which it fetches its weights again."""
+        return layer.parameters * layer.rows / self.weights_a_cycle
+
+    def _schedule(self, layers: list[Layer], limit: float = 0) -> tuple[float, str, float]:
+        """The least peak, the layer that sets it, and the cycles that stripes cost within `limit` or else that peak.
+
+        A run of layers that work in stripes holds its input and output whole, and between them a few rows.
+        """
         alive, sizes = list(liveness(layers)), {each.output: each.size for each in layers}
-        reads = [name for each in layers for name in each.inputs]
-        least = [(0, "")]  # For the layers before each position.
+        reads = Counter(name for each in layers for name in each.inputs)
+        runs: list[list[tuple[int, float]]] = []  # For each layer, where a run to it can start and what that holds.
         for last, own in enumerate(layers):
-            best, first, stripes = max(least[last], (alive[last][0], own.name)), last, 0
+            first, stripes = last, 0
+            runs.append([(last, alive[last][0])])
             while self.compiled and first and layers[first].stripe and layers[first - 1].stripe:
-                if [*layers[first].inputs] != [layers[first - 1].output] or reads.count(layers[first - 1].output) > 1:
+                if [*layers[first].inputs] != [layers[first - 1].output] or reads[layers[first - 1].output] > 1:
                     break
                 stripes, first = stripes + layers[first].stripe, first - 1
-                held = sizes[layers[first].inputs[0]] + stripes + own.size + alive[last][1]
-                best = min(best, max(least[first], (held, layers[first].name)))
-            least.append(best)
-        return least[-1]
+                held = STRIPED_EXCESS * (sizes[layers[first].inputs[0]] + stripes + own.size + alive[last][1])
+                if alive[first][0] > STRIPING_FROM * held:
+                    runs[-1].append((first, held))
+        peaks, losses = [(0.0, "")], [0.0]
+        for here in runs:
+            peaks.append(min(max(peaks[first], (held, layers[first].name)) for first, held in here))
+        lost = [0.0, *itertools.accumulate(map(self.restreaming, layers))]
+        for end, here in enumerate(runs, 1):
+            fitting = (first for first, held in here if held <= max(limit, peaks[-1][0]))
+            totals = (losses[first] + (lost[end] - lost[first]) * (end - first > 1) for first in fitting)
+            losses.append(min(totals, default=math.inf))
+        return *peaks[-1], losses[-1]
 
     def _stored(self, channels: int) -> int:
         return BRICK * math.ceil(channels / BRICK) if self.compiled and channels > 4 else channels
 
     def _size(self, node: fx.Node) -> int:
-        shape = node.meta["shape"] or (0,)
+        shape = list(node.meta["shape"] or (0,))
         return self._stored(shape[1]) * math.prod(shape[2:]) if len(shape) == 4 else math.prod(shape)
 
     def _conv(self, output: Hashable, x: Hashable, conv: PlannedConv, width: int, name: str) -> Layer:
@@ -168,7 +195,7 @@ class CostModel:
             lanes = FOR_A_DEPTHWISE_MAC if inputs == 1 else LANES * math.ceil(inputs / LANES) if inputs > 4 else 4
             work = conv.pixels * LANES * math.ceil(outputs / LANES) * max(lanes * rows * columns, FOR_AN_OUTPUT)
         stripe = 2 * rows * width * self._stored(conv.inputs) * (conv.groups == 1 or inputs == 1)
-        return Layer(output, [x], size, False, work, weights, name, stripe, conv.pixels)
+        return Layer(output, [x], size, False, work, weights, name, stripe, conv.pixels, math.isqrt(conv.pixels))
 
     def _layer_of(self, node: fx.Node) -> Layer | None:
         """None if it is part of a neighbour."""

@@ -49,7 +49,7 @@ def least_sram(content: bytes, target: Target) -> float:
 
 
 def best_builds(content: bytes, target: Target, fastest: bool) -> Sweep:
-    """The smallest build and the one to deliver: the `fastest` that fits, or else the fastest of about the least size."""
+    """The smallest build and the one to deliver: the `fastest` that fits, or else one of about the least size."""
     settings, limit, forms = target.vela, target.sram_kib or AMPLE_KIB, _forms(content, target)
     assert settings is not None
     if settings.sram_is_cache:

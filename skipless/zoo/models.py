@@ -77,7 +77,7 @@ def open_model(config: ModelConfig, source: DataSource | None, pretrained: bool)
     if preprocessing.known:
         preprocessing = replace(
             preprocessing, resize=config.resize or preprocessing.resize, bgr=config.bgr or preprocessing.bgr
-        )  # type: ignore[arg-type]
+        )
     model = _for_channels_last(standard_copy(built.model).float().cpu().eval(), preprocessing)
     stated = built.preprocessing.get("mean") is not None and config.weights is None
     guessed = not (stated or config.mean or config.std)

@@ -25,6 +25,7 @@ def recipe(text):
     return "recipe.yaml"
 
 
+@pytest.mark.journey
 def test_methods_and_seeds_give_a_table_and_curves(cli, digits):
     rows = """
 teacher: {row: residual}
@@ -54,6 +55,7 @@ def test_rows_see_the_same_images_whatever_comes_before(cli):
     assert alone["accuracy"] == both[1]["accuracy"] != both[0]["accuracy"]
 
 
+@pytest.mark.journey
 def test_equal_time_gives_a_cheaper_method_more_steps(cli, teacher):
     rows = "teacher: {}\nrows: [{methods: cut}, {methods: [repvgg, residual-distillation, lit]}]"
     standings = cli("compare", recipe(HEAD + rows), "--weights", teacher[3], "--time", "1s", "--json").json

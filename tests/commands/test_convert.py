@@ -20,6 +20,7 @@ def gated(digits, tmp_path_factory):
     return [f"{NETWORKS}:gates", "--weights", path, "--input-size", 8]
 
 
+@pytest.mark.journey
 def test_it_narrows_with_no_steps_and_distill_trains_on(cli, teacher):
     words = [*teacher[1:], "--data", "digits", "--budget", 0.5, "--max-drop", 0, "--out", "run", "--json"]
     result = cli("convert", *words)
@@ -33,6 +34,7 @@ def test_it_narrows_with_no_steps_and_distill_trains_on(cli, teacher):
     assert trained["training"]["steps"] and trained["result"]["plan"] == report["result"]["plan"]
 
 
+@pytest.mark.journey
 def test_without_a_budget_it_finds_a_size_within_the_limit(cli, teacher):
     result = cli("convert", *teacher[1:], "--data", "digits", "--max-drop", 2, "--json")
     exact = cli("convert", *teacher[1:], "--json").json["result"]
@@ -47,6 +49,7 @@ def test_a_target_and_a_cap_shape_the_layers(cli, teacher):
     assert report["target"]["padded"] == [] and report["result"]["peak_activation_bytes"] <= 1.3 * 1024
 
 
+@pytest.mark.journey
 def test_gates_are_named_and_need_a_choice(cli, gated):
     left, kept = cli("convert", *gated), cli("convert", *gated, "--keep-gates", "--json")
     assert left.status == 3 and left.out.startswith("LIMIT MISSED: the result is skip-free, 3 gates left (blocks.0.")
@@ -55,7 +58,7 @@ def test_gates_are_named_and_need_a_choice(cli, gated):
     assert "needs images" in cli("convert", *gated, "--drop-gates").err
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.journey
 @pytest.mark.parametrize("command", ["convert", "distill --epochs 2", "distill --method cut --epochs 1"])
 def test_dropped_gates_are_held_to_the_accuracy_limit(cli, gated, command):
     result = cli(
@@ -82,6 +85,7 @@ def test_each_activation_exports_as_one_step_of_a_chain(activation, tmp_path):
     assert read_structure(onnx.load(path).SerializeToString()).plain
 
 
+@pytest.mark.journey
 def test_the_plan_adds_up_to_the_exact_conversion(cli, gated):
     facts, made = cli("inspect", *gated, "--json").json, cli("convert", *gated, "--json").json
     assert facts["exact_macs"] == made["result"]["macs"] and facts["gates"] == made["result"]["gates"]

@@ -83,6 +83,7 @@ def test_a_missed_limit_is_said_first_and_every_file_is_written(cli, teacher):
     }
 
 
+@pytest.mark.journey
 def test_without_a_budget_the_limit_decides_the_size(cli, teacher):
     loose, strict = (
         cli("distill", *teacher, "--data", "digits", "--epochs", 2, "--max-drop", drop, "--json").json
@@ -94,6 +95,7 @@ def test_without_a_budget_the_limit_decides_the_size(cli, teacher):
     )
 
 
+@pytest.mark.journey
 def test_unlabelled_images_give_an_estimate(cli, teacher, digit_folders):
     Path("flat").mkdir()
     for picture in digit_folders.glob("train/*/*.png"):
@@ -137,6 +139,7 @@ def subset(digit_folders, names):
     return "subset"
 
 
+@pytest.mark.journey
 def test_finetune_fits_the_teacher_to_other_classes(cli, teacher, digit_folders):
     data = subset(digit_folders, {"7": "apple", "3": "pear [red]", "8": "plum"})
     report = cli("distill", *teacher, "--data", data, "--finetune", *QUICK, "--no-flip", "--json").json
@@ -164,6 +167,7 @@ def test_the_published_recipe_learns(cli, teacher):
     assert report["training"]["candidates"][0]["agreement"] < 30 and report["result"]["accuracy"] > 70
 
 
+@pytest.mark.journey
 def test_resume_trains_on_after_a_finished_run(cli, teacher):
     words = ["distill", *teacher, "--data", "digits", "--budget", 0.5, "--json"]
     first = cli(*words, "--epochs", 1).json
@@ -198,6 +202,7 @@ def test_a_stopped_run_goes_on_where_it_was(cli, teacher):
     assert report["training"]["steps"] == state.elapsed.steps + 1294 // (128 if torch.cuda.is_available() else 64)
 
 
+@pytest.mark.journey
 def test_a_home_made_grey_network_goes_all_the_way(cli):
     assert cli("train", "--model", f"{NETWORKS}:Homely", "--data", "digits", "--epochs", 8, "--out", "own").status == 0
     report = cli("distill", "--teacher", "own", "--data", "digits", "--budget", 1, "--epochs", 4, "--json").json
@@ -212,7 +217,7 @@ def test_the_teacher_is_checked_where_only_validation_has_labels(cli, teacher, d
     assert "chance is 10.0%" in cli("distill", *teacher, "--data", "mixed").err
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.journey
 @pytest.mark.parametrize(
     "words",
     [
@@ -231,7 +236,7 @@ def test_distill_with_a_method(cli, teacher, words):
     assert later["result"]["macs"] <= later["teacher"]["macs"] and later["training"]["epochs"] == pytest.approx(12)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.journey
 @pytest.mark.parametrize("method", ["phase-out", "dirac", "qarepvgg"])
 def test_train_with_a_method_ends_plain(cli, method, digits):
     command = [
@@ -251,6 +256,7 @@ def test_train_with_a_method_ends_plain(cli, method, digits):
     assert accuracy(skipless.load("own")(digits[1][0]), digits[1][1]) == pytest.approx(later["result"]["accuracy"])
 
 
+@pytest.mark.journey
 def test_train_with_a_method_keeps_given_weights(cli, teacher):
     report = cli(
         "train", "--model", *teacher[1:], "--data", "digits", "--method", "repvgg", "--epochs", 0, "--json"

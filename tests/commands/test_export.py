@@ -132,6 +132,7 @@ def test_uneven_channels_are_mended_by_default(trained, digits):
     assert naive < 80 and best > accuracy(trained(x), y) - 1
 
 
+@pytest.mark.journey
 def test_max_drop_holds_for_the_int8_file(cli, run):
     drop = report_in(run)["int8"]["comparison"]["drop"]
     report = report_in(run) | {"limits": {"budget": 1, "max_drop": drop - 0.01}}
@@ -167,6 +168,7 @@ def test_a_target_of_ones_own_names_what_does_not_fit(cli, run):
     assert [cli("export", run, "--target", name).status for name in ("rknn", "generic")] == [0, 0]
 
 
+@pytest.mark.journey
 def test_too_little_sram_is_a_missed_limit(cli, run):
     Path("tiny.yaml").write_text(
         f"sram_kib: 0.1\nvela: {{accelerator: {ETHOS}, system_config: Ethos_U55_Deep_Embedded}}\n"
@@ -208,6 +210,7 @@ def test_int8_needs_images_and_ethos_the_extra(cli, teacher, monkeypatch):
     assert_refused(cli("distill", *teacher, "--data", "digits", "--target", ETHOS), "pip install 'skipless[npu]'")
 
 
+@pytest.mark.journey
 def test_train_ships_too(cli):
     words = ["--model", f"{NETWORKS}:Small", "--data", "digits", "--method", "qarepvgg", "--epochs", 8, "--opset", 15]
     report = cli("train", *words, "--int8", "--json").json
@@ -215,6 +218,7 @@ def test_train_ships_too(cli):
     assert onnx.load(Path(report["folder"], "model.int8.onnx")).opset_import[0].version == 15
 
 
+@pytest.mark.journey
 def test_report_and_distill_agree_on_the_same_pair(shipped):
     again = skipless.report(shipped / "model.onnx", shipped / "teacher.onnx", ETHOS)
     assert again["verdict"].partition(":")[0] == report_in(shipped)["verdict"].partition(":")[0]
@@ -253,6 +257,7 @@ def test_batch_norms_with_equal_tensors_quantise():
     np.testing.assert_allclose(got, model(torch.tensor(x)).detach(), atol=1e-5)
 
 
+@pytest.mark.journey
 def test_a_pyramidnet_is_quantised(cli):
     words = ["--model", "pyramidnet,depth=8,alpha=6", "--data", "digits", "--input-size", 8, "--epochs", 4]
     report = cli("train", *words, "--int8", "--json").json
@@ -269,6 +274,7 @@ def test_a_targets_limits_name_the_layer(tmp_path):
         open_target(tmp_path / "chip.yaml")
 
 
+@pytest.mark.journey
 def test_sram_that_is_a_cache_is_not_called_a_need(cli, run):
     Path("cached.yaml").write_text(
         "vela: {accelerator: ethos-u65-256, system_config: Ethos_U65_High_End, memory_mode: Dedicated_Sram}"
@@ -280,6 +286,7 @@ def test_sram_that_is_a_cache_is_not_called_a_need(cli, run):
     assert "smallest build" not in (result.out + (run / "report.html").read_text(encoding="utf-8")).lower()
 
 
+@pytest.mark.journey
 def test_export_compiles_for_max_sram(cli, run):
     least = report_in(run)["npu"]["result"]["best"]["least"]["sram_kib"]
     fits = cli("export", run, "--target", ETHOS, "--max-sram", least, "--json")
@@ -294,6 +301,7 @@ def test_two_exports_cannot_share_a_folder(cli, run):
     assert not Path("out/model.onnx").exists()
 
 
+@pytest.mark.journey
 def test_export_scores_int8_on_the_runs_own_images(cli, teacher, digit_folders):
     data = linked(digit_folders, Path("data"), 30) / "train"
     words = ["--data", data, "--budget", 1, "--max-drop", 100, "--out", "run", "--json"]

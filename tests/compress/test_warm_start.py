@@ -82,6 +82,7 @@ KINDS = {
 }
 
 
+@pytest.mark.journey
 @given(st.sampled_from(["basic", "bottleneck", "grouped", "inverted"]), st.floats(0.6, 1.4), st.integers(1, 4))
 def test_plans_stay_within_the_budget(kind, budget, depth):
     block_graph = extract_blocks(randomised(networks.Small(block=KINDS[kind], width=16, depth=depth)), EXAMPLE)
@@ -278,6 +279,7 @@ def test_a_target_without_min_gets_plain_relu6(digits):
     assert unexplained(student, teacher, digits[1][0]) < 0.2
 
 
+@pytest.mark.journey
 def test_max_sram_caps_every_layer(trained, digits):
     free, capped = (skipless.convert(trained, EXAMPLE, digits[0][0], 1.7, max_sram=cap) for cap in (None, 1.1))
     assert cost_of(capped).peak_activations <= 1.1 * 1024 < cost_of(free).peak_activations

@@ -34,6 +34,7 @@ def write(path, names=None, **columns):
     parquet.write_table(pa.table(columns, metadata=metadata), path, row_group_size=10)
 
 
+@pytest.mark.journey
 def test_shards_give_the_run_that_folders_do(cli, teacher, digit_folders, tmp_path):
     source = find_data(str(digit_folders))
     names = ["nought", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]

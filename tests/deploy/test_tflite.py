@@ -1,7 +1,9 @@
 """Every operator that the TFLite writer knows, in LiteRT, against the INT8 ONNX file and against PyTorch."""
 
 import dataclasses
+import tempfile
 import uuid
+from pathlib import Path
 
 import networks
 import numpy as np
@@ -22,6 +24,7 @@ from skipless.deploy.quantise import best_quantised, quantised, quantised_for_ti
 from skipless.deploy.runtime import Session
 from skipless.deploy.tflite import to_tflite
 from skipless.deploy.tflite_check import check_tflite
+from skipless.importers.files import import_file
 from skipless.targets.target import open_target
 from skipless.targets.vela import compile_with_vela
 from skipless.zoo.cifar import CifarResNet
@@ -60,6 +63,10 @@ def assert_faithful(model, size, within=0.06):
         got = lite.decoded(lite.run(lite.encoded(inputs[0])))
         assert got.shape == wanted.shape
         np.testing.assert_allclose(got, wanted, atol=within * wanted.abs().max() + 0.02)
+    with tempfile.TemporaryDirectory() as folder:  # The importer knows all that the writer does.
+        (path := Path(folder, "model.tflite")).write_bytes(tflite.content)
+        got = import_file(path).model(torch.tensor(inputs[0])).detach()
+    np.testing.assert_allclose(got, wanted, atol=within * wanted.abs().max() + 0.02)
     return tflite.content
 
 

@@ -52,6 +52,7 @@ def test_one_line_gives_a_plain_network(package, kind, network, trained, digits,
     assert "training_step" not in vars(module)
 
 
+@pytest.mark.journey
 def test_a_checkpoint_validates_in_a_new_module(network, trained, loaders, tmp_path):
     fitter = trainer(skipless.ResidualDistillation(budget=0.7), max_epochs=1)
     fitter.fit(Module(network), *loaders)
@@ -190,7 +191,7 @@ def deeper(digits):
     return module.network, torch.get_rng_state()
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.journey
 @pytest.mark.parametrize("kind", ["Dirac", "PhaseOut", "RepVGG", "ResidualDistillation"])
 def test_with_no_arguments_it_ends_within_three_points(kind, deeper, digits):
     module, batches, (x, y) = OneCycle(copy.deepcopy(deeper[0])), loader(digits[0], 2000, shuffle=True), digits[1]

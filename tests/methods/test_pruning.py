@@ -286,6 +286,7 @@ def test_the_commands_take_them_by_name(cli, teacher):
     assert own["result"]["utilisation"] == cli("inspect", "own", "--json").json["utilisation"] != []
 
 
+@pytest.mark.journey
 def test_a_command_stopped_after_the_resizing_goes_on_at_the_new_widths(cli, teacher, monkeypatch):
     words = ["distill", *teacher, "--data", "digits", "--method", "morphnet", "--budget", 0.7, "--epochs", 1, "--json"]
 

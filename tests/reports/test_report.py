@@ -102,6 +102,7 @@ def test_a_skip_that_cannot_be_deleted_is_counted(tmp_path):
     assert "with 1 of the 3 skips left" in report["verdict"]
 
 
+@pytest.mark.journey
 def test_a_file_alone_is_compared_with_its_layers_without_skips(cli):
     model = networks.randomised(networks.Small())
     torch.onnx.export(model, (torch.zeros(2, 3, 8, 8),), "theirs.onnx", dynamic_shapes=[{0: "batch"}], verbose=False)
@@ -115,6 +116,7 @@ def test_a_file_alone_is_compared_with_its_layers_without_skips(cli):
     assert "theirs.onnx.data, which is missing" in cli("report", "theirs.onnx").err
 
 
+@pytest.mark.journey
 def test_the_rewrite_is_used_where_it_gains_and_credited_to_itself(tmp_path):
     stem = [networks.conv_bn(3, 32, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     (tmp_path / "a.onnx").write_bytes(
@@ -169,6 +171,7 @@ def test_external_weights_outside_the_files_folder_are_not_read(cli):
     assert_refused(cli("report", "inner/model.onnx"), "external weights")
 
 
+@pytest.mark.journey
 @pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium")
 def test_the_page_in_a_browser(cli, teacher, digit_folders):
     shutil.copytree(digit_folders, "data")

@@ -231,6 +231,7 @@ def test_whole_networks_convert_exactly(build):
     assert_converts(randomised(build()), (3, 64, 64))
 
 
+@pytest.mark.journey
 def test_resnet50_costs_under_four_times_and_keeps_its_class():
     model, example = randomised(timm.create_model("resnet50")), torch.zeros(1, 3, 64, 64)
     plain = assert_converts(model, (3, 64, 64))

@@ -31,7 +31,7 @@ def test_a_callbacks_checkpoint_loads_and_resumes(init, logits, digits):
     assert {int(state["step"]) for state in fitter.optimizers[0].state.values()} == {4}
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.journey
 @pytest.mark.parametrize(
     ("folder", "words", "epochs"),
     [
@@ -88,6 +88,7 @@ def test_format_3_loads_and_trains_on(cli):
     assert report["training"]["epochs"] == pytest.approx(2) and report["target"]["channel_step"] == 2
 
 
+@pytest.mark.journey
 @pytest.mark.parametrize(
     ("folder", "name", "more"), [("fine-tuning", "teacher", ["--finetune"]), ("stopped", "student-1", [])]
 )

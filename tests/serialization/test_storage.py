@@ -25,6 +25,7 @@ EXAMPLE = torch.zeros(1, 3, 32, 32)
 SMALL = f"{networks.__file__}:Small"
 
 
+@pytest.mark.journey
 def test_a_converted_model_loads_in_a_fresh_process_without_its_source(trained, tmp_path):
     x = torch.randn(2, 3, 8, 8)
     skipless.save(skipless.convert(trained, x), tmp_path / "plain.safetensors")

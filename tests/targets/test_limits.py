@@ -26,6 +26,7 @@ def wide_inside():
     return networks.randomised(nn.Sequential(conv_bn(3, 8), nn.ReLU(), *blocks))
 
 
+@pytest.mark.journey
 def test_only_the_compilers_figure_decides():
     model = wide_inside()
     assert graph_cost(trace(model, EXAMPLE)).peak_activations > 400 * 1024
@@ -34,6 +35,7 @@ def test_only_the_compilers_figure_decides():
         skipless.convert(model, EXAMPLE, target=ETHOS, max_sram=8)
 
 
+@pytest.mark.journey
 def test_blocks_are_narrowed_until_the_compiler_fits_them():
     layers = [conv_bn(3, 8), nn.ReLU(), networks.basic(8, 64), networks.basic(64, 64), networks.basic(64, 8)]
     block_graph, target = (
@@ -49,6 +51,7 @@ def test_blocks_are_narrowed_until_the_compiler_fits_them():
     assert limit / 2 < compiled_kib(TargetLimits(target, limit)) <= limit
 
 
+@pytest.mark.journey
 def test_an_impossible_limit_is_refused_with_the_compilers_figure(cli, teacher):
     result = cli("convert", *teacher[1:], "--data", "digits", "--budget", 1, "--target", ETHOS, "--max-sram", 0.05)
     assert_refused(result, "Vela needs", "however narrow")

@@ -80,6 +80,7 @@ def test_a_cluster_that_cannot_work_is_refused_at_once(cli, options, message):
     assert re.search(message, result.err)
 
 
+@pytest.mark.journey
 def test_loggers_get_terms_that_add_up_to_the_loss(cli, teacher):
     words = ["--data", "digits", "--budget", 1, "--epochs", 1, "--precision", "bf16-mixed", "--max-drop", 100]
     report = cli("distill", *teacher, *words, "--logger", "tensorboard", "--out", "run", "--json").json

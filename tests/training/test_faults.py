@@ -71,6 +71,7 @@ def at_step(monkeypatch):
     return arrange
 
 
+@pytest.mark.journey
 def test_a_full_disk_leaves_a_finished_run_as_it_was(cli):
     assert cli(*TRAIN, "--epochs", 0.2).status == 0
     before = contents("my run")
@@ -134,6 +135,7 @@ def test_train_keeps_the_last_finite_checkpoint(cli, poisoned):
     assert cli(*TRAIN, "--resume").status == 0
 
 
+@pytest.mark.journey
 def test_distill_delivers_the_weights_from_before_a_nan(cli, teacher, poisoned):
     result = cli("distill", *teacher, "--data", "digits", "--method", "dirac", "--budget", 1, "--epochs", 1, "--json")
     assert "stopped being finite" in result.err and result.json["result"]["accuracy"] > 90

@@ -44,7 +44,7 @@ def tiny(family, parts):
     return name_of(family, parts | sizes)
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.journey
 @pytest.mark.parametrize("family", [family for family in FAMILIES if not family.startswith("cifar_")])
 def test_a_family_trains_teaches_converts_exactly_and_exports_plain(cli, family, digit_folders, tmp_path):
     data = ["--data", linked(digit_folders, tmp_path / "few", 8), "--json"]
@@ -60,6 +60,7 @@ def test_a_family_trains_teaches_converts_exactly_and_exports_plain(cli, family,
     assert report["result"]["plain"] and report["result"]["macs"] <= report["teacher"]["macs"]
 
 
+@pytest.mark.journey
 @settings(max_examples=20)
 @given(st.fixed_dictionaries({part: st.sampled_from(choices) for part, choices in PARTS.items()}))
 def test_any_parts_that_can_be_named_together_convert_exactly(parts):
