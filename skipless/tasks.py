@@ -14,7 +14,7 @@ Z_NINE_IN_TEN = 1.282
 FIDELITY = 1.25  # An output may be so many times as far from the teacher's as that of the original's INT8 file.
 # On the estimated loss: a teacher is surer of the held-out training images than of new ones.
 CAUTION = 1.5
-RANKS, NEIGHBOURS = 5, 12
+RANKS, NEIGHBOURS = 5, 50
 FAR = 0.3  # For outputs that are no logits: their error as a share of their deviation.
 
 

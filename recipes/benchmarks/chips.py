@@ -1,4 +1,4 @@
-"""`skipless optimize`. Each case's figures stand beside its two rivals: the original, and the best that keeps every skip."""
+"""`skipless optimize`. Each case has two rivals: the original, and the best that keeps every skip."""
 
 import os
 from pathlib import Path

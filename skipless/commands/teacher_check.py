@@ -41,7 +41,8 @@ def sample_of(images: Images, most: int | None = None) -> Images:
 def check_on_data(teacher: Classifier, splits: Splits, classes: ClassMap | None, config: Config) -> None:
     on_test = splits.train.labels is None and splits.test.labels is not None
     sample, kind = (sample_of(splits.test), "validation") if on_test else (sample_of(splits.train), "training")
-    score = check_teacher(teacher, sample) if len(sample) >= FEWEST_IMAGES else None
+    stated = not (teacher.guessed or config.model.mean or config.model.std)  # By the model's own makers.
+    score = check_teacher(teacher, sample, stated) if len(sample) >= FEWEST_IMAGES else None
     scored = "not scored" if score is None else f"{score:.1f}% on {len(sample)} {kind} images"
     why = "as `ignore_labels` asks" if config.labels.ignore_labels else "as the images are not sorted into classes"
     mapping = f"no labels, {why}" if classes is None else classes.how
@@ -50,7 +51,7 @@ def check_on_data(teacher: Classifier, splits: Splits, classes: ClassMap | None,
     log.info("Input: %s.", teacher.preprocessing)
 
 
-def check_teacher(teacher: Classifier, images: Images) -> float | None:
+def check_teacher(teacher: Classifier, images: Images, stated: bool = False) -> float | None:
     """The teacher's accuracy on these images if they are labelled. Raises if it is being used wrongly."""
     logits, labels = logits_of(teacher.model, images)
     if not logits.isfinite().all():
@@ -60,7 +61,7 @@ def check_teacher(teacher: Classifier, images: Images) -> float | None:
             _check_statistics(teacher, images)
         return None
     score, chance = accuracy(logits, labels), 100 / logits.shape[1]
-    if score < 100 - CLEAR_MARGIN and not images.normalised:
+    if score < 100 - CLEAR_MARGIN and not images.normalised and not (stated and score > 50 + chance / 2):
         _check_normalisation(teacher, images, logits, labels)
     if score < max(5.0, chance + min(chance, 10.0)):
         raise InputError(

@@ -111,7 +111,7 @@ def _probes(interface: Interface, preprocessing: dict[str, Any]) -> Tensor:
 @torch.no_grad()
 def _error(network: nn.Module, x: Tensor, run: Runtime, quantised: bool) -> float:
     """Of the worst output. A softmax amplifies rounding on some inputs, so a quantised file goes by the median one."""
-    errors, floor = [], 1e-2 if quantised else 1e-5
+    errors, floor = [], 1e-2 if quantised else 2e-4
     for got, own in zip(tensors_in(network(x.clone())), zip(*map(run, x.numpy()[:, None]), strict=True), strict=True):
         wanted = torch.tensor(np.stack(own)).flatten(1)
         each = (got.reshape(wanted.shape) - wanted).norm(dim=1) / (wanted.norm(dim=1) + floor * len(wanted.T) ** 0.5)

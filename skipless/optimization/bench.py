@@ -95,14 +95,20 @@ class Bench:
         tflite = to_tflite(int8, split_pools)
         return LiteSession(tflite.content, output_orders=tflite.output_orders)  # type: ignore[return-value]
 
-    def measure(self, onnx: Exported, coarseness: Coarseness, kept: Checkpoint) -> Measured:
-        """`kept` holds the INT8 file for a resumed run."""
+    def quantised(self, onnx: Exported, coarseness: Coarseness, kept: Checkpoint) -> bytes:
+        """`kept` holds it for a resumed run."""
         if "int8" not in kept.notes:
             levels = coarseness.levels_in(onnx.content)
             made = best_quantised(onnx.content, self.calibration, self.target.symmetric_int8, levels, self.headroom)
             kept.notes["int8"] = torch.frombuffer(bytearray(made.content), dtype=torch.uint8)
             kept.save()
-        int8 = kept.notes.pop("int8").numpy().tobytes()
+        return kept.notes["int8"].numpy().tobytes()
+
+    def int8_outputs(self, int8: bytes) -> list[Tensor]:
+        return self._outputs(self.runner(int8).logits)
+
+    def measure(self, onnx: Exported, coarseness: Coarseness, kept: Checkpoint) -> Measured:
+        int8 = self.quantised(onnx, coarseness, kept)
         cost = read_structure(int8).cost
         measured = Measured(onnx, int8, None, cost.peak_activations / 1024, cost.macs, cost.parameters / 1024, [])
         if self.target.vela is not None:
@@ -111,7 +117,7 @@ class Bench:
             build = (sweep := best_builds(int8, self.target, self.fastest)).chosen
             measured = Measured(onnx, int8, sweep, build.sram_kib, build.cycles, build.flash_kib, [])
         release_memory()
-        return replace(measured, outputs=self._outputs(self.runner(int8).logits))
+        return replace(measured, outputs=self.int8_outputs(int8))
 
     def _outputs(self, function: Callable[[Tensor], Tensor]) -> list[Tensor]:
         (rows,), _ = outputs_of([function], self.held_out)

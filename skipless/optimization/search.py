@@ -139,9 +139,9 @@ class Search:
         faster = ALIKE * self._estimate(Proposal(), trial).cycles < base.estimate.cycles and self.goal.fastest
         if too_large <= 1 and not (faster and base.strain < 1 and self.allowance.trusted):
             return
-        candidate = self._unplanned(f"{base.title}, weights within ±{trial.levels}", base.network, trial)
-        self._confirm(candidate, base.measured.onnx)
-        added = max(candidate.strain - base.strain, 1e-3) * PROBED_LEVELS**2
+        with phase("Trying coarser weights"):
+            int8 = self.bench.quantised(base.measured.onnx, trial, self._kept(replace(base, coarseness=trial), "int8"))
+            added = max(self._strain(self.bench.int8_outputs(int8)) - base.strain, 1e-3) * PROBED_LEVELS**2
         levels = max(PROBED_LEVELS, math.sqrt(added / max(1e-3, WEIGHTS_SHARE * (1 - base.strain))))
         if too_large > 1:
             levels = max(FEWEST_LEVELS, min(levels, 127 / 2 ** (7 * (1 - 0.95 / too_large))))
@@ -293,9 +293,10 @@ class Search:
         log.info("%s: about %s.", title, self.allowance.in_words(point.sram_kib, point.cycles, point.strain))
         return candidate
 
-    def _confirm(self, candidate: Candidate, onnx: Exported | None = None, kept: Checkpoint | None = None) -> None:
+    def _confirm(self, candidate: Candidate, kept: Checkpoint | None = None) -> None:
         with phase(f"{candidate.title}: quantising and compiling"):
-            onnx = onnx or self.bench.to_onnx(candidate.network)
+            known = self.base.measured if candidate.network is self.base.network else None
+            onnx = known.onnx if known else self.bench.to_onnx(candidate.network)
             measured = self.bench.measure(onnx, candidate.coarseness, kept or self._kept(candidate, "int8"))
         self._confirmed(candidate, measured)
         if removed := candidate.proposal.removed:
