@@ -11,7 +11,8 @@ from skipless.rewrite.gelu import is_uneven
 
 _COMMUTING = {"Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize", "Add"}
 SILU_FLOOR = -8  # Below it, SiLU is 0.
-SHARE = 0.75  # Of the mismatch, which the activations are rid of.
+POWER = 8  # Of the mean of a channel's largest values.
+SHARE = 0.6  # Of the mismatch, which the activations are rid of.
 FAINTEST = 1 / 128  # A channel that calibration hardly saw must not be blown up on that evidence.
 
 
@@ -87,7 +88,8 @@ def _scales(measured: list[Extremes], readers: list[ir.Node]) -> np.ndarray:
     """One range serves all the channels of a tensor, and one all the columns of a filter: share the mismatch."""
     ranges, columns = np.zeros((2, max(each.highs.shape[1] for each in measured)))
     for each in measured:  # A stream that is padded with channels has its earlier ones first.
-        own = np.maximum(each.highs, -each.lows).max(0)
+        # A channel's largest value on so few inputs is chance, and new inputs would be clipped in every channel.
+        own = np.mean(np.maximum(each.highs, -each.lows).astype(float) ** POWER, 0) ** (1 / POWER)
         ranges[: len(own)] = np.maximum(ranges[: len(own)], own)
     ranges = np.maximum(ranges / max(ranges.max(), 1e-20), FAINTEST)
     dense = [node for node in readers if _weights(node)[0].shape[1] > 1]

@@ -7,7 +7,7 @@ from skipless.deploy.calibration import Extremes, Moments
 
 BLOCK = 64
 DAMPING = 0.02
-TAIL_WEIGHT = 24  # A channel's extreme has neighbours nearly as large, and peaks matter more than other values.
+TAIL_WEIGHT = 100  # A channel's extreme has neighbours nearly as large, and peaks matter more than other values.
 
 
 def rounded_with_feedback(steps: np.ndarray, moments: Moments, levels: int) -> tuple[np.ndarray, np.ndarray]:

@@ -20,7 +20,7 @@ def _quantise(writer: Writer, node: Node, x: Value, _: Settings) -> Value:
         y = writer.out.operate("QUANTIZE", [x.index], writer.beside(x, node.output[0], like=like))
     if x.index in writer.flattened:
         writer.flattened[y.index] = writer.flattened[x.index]
-    elif y.shape == held(writer.graph.shapes[node.input[0]], y.order):  # A split pool may not be subsampled yet.
+    elif x.index not in writer.unlike:
         writer.counterparts[node.output[0]] = y, max(x.scale, y.scale)
     return y
 
@@ -150,11 +150,15 @@ def _split(writer: Writer, node: Node, x: Value, settings: Settings) -> list[Val
 
 def _pad(writer: Writer, node: Node, x: Value, settings: Settings) -> Value:
     mode, filled = settings.get("mode", b"constant"), any(node.input[2:3]) and writer.graph.value(node.input[2]).any()
-    if mode not in (b"constant", b"reflect") or filled or any(node.input[3:]):
+    pools = mode == b"edge" and (reader := writer.consumer(node)) is not None and reader.op_type == "MaxPool"
+    if not (pools or mode in (b"constant", b"reflect")) or filled or any(node.input[3:]):
         raise writer.cannot(node, "it pads with other than zeros or a reflection")
     if (given := writer.graph.value(node.input[1])).min() < 0:
         raise writer.cannot(node, "it crops")
     pads = held(given.reshape(2, -1).T.tolist(), x.order)
+    if pools:  # To a maximum, the edge again is as good as the lowest value.
+        writer.unlike.add((y := writer.padded(x, pads, lowest=True)).index)
+        return y
     if mode == b"constant":
         return writer.padded(x, pads)
     y = writer.new(node.output[0], x.order, x)

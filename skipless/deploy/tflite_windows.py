@@ -114,6 +114,7 @@ def _max_pool(writer: Writer, node: Node, x: Value, y: Value, settings: Settings
         _pool(writer, "MAX_POOL_2D", x, dense, kernel, {"padding": SAME, "strideH": 1, "strideW": 1})
         if (conv := _pointwise_after(writer, node)) is not None:  # Its stride subsamples for nothing.
             writer.strides[conv.output[0]] = settings["strides"]
+            writer.unlike.add(dense.index)
             return dense
         strides = dict(zip(("strideH", "strideW"), settings["strides"], strict=True))
         return _pool(writer, "MAX_POOL_2D", dense, y, (1, 1), {"padding": VALID, **strides})

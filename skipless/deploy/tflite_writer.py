@@ -25,6 +25,7 @@ class Writer:
         self.strides: dict[str, list[int]] = {}  # That convolutions took over from a pool, by their outputs.
         self.flattened: dict[int, Value] = {}  # Flat tensors that are left in the order of these maps.
         self.counterparts: dict[str, tuple[Value, float]] = {}
+        self.unlike: set[int] = set()  # Tensors that hold other values than their ONNX counterparts, to the same end.
         self.fused: set[str] = set()  # The outputs of activations that the operator before them computes.
 
     def new(self, name: str, order: Order, like: Value | None = None) -> Value:

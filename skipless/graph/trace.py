@@ -13,6 +13,10 @@ from skipless.nn.hooks import hooks_matter
 from skipless.nn.modes import evaluating
 
 
+class CannotTrace(InputError):
+    pass
+
+
 class _Tracer(fx.Tracer):
     """Runs the example beside the trace, so that `if x.shape != y.shape` and in-place statements come out right."""
 
@@ -116,7 +120,7 @@ def trace(model: nn.Module, example: Tensor | None, leaves: tuple[type, ...] = (
             return fx.GraphModule(model, graph)
         except Exception as error:
             where = next(reversed(tracer.module_stack.values()), (type(model).__name__,))[0]
-            raise InputError(
+            raise CannotTrace(
                 f"Cannot trace {where}: {first_line(error)}. Its forward must be a fixed sequence of tensor operations "
                 "that torch.fx can follow; move other logic outside the network."
             ) from error

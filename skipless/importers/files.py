@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skipless.deploy.export import export_onnx
 from skipless.deploy.graphs import Graph
 from skipless.deploy.interface import Interface
 from skipless.deploy.loading import is_channels_last, load_onnx
 from skipless.deploy.runtime import Session
 from skipless.errors import InputError, first_line, name_list
-from skipless.graph.trace import trace
+from skipless.graph.trace import CannotTrace, trace
 from skipless.importers.onnx_network import to_network
 from skipless.nn.modes import tensors_in
 from skipless.rewrite.gates import with_products_as_layers
@@ -60,6 +62,19 @@ def import_file(path: Path, size: tuple[int, ...] | None = None, outputs: Sequen
     return Imported(
         with_products_as_layers(network, trace(network, x[:1]), x[:1], gates=False).eval(), interface, about
     )
+
+
+def traceable(model: nn.Module, example: Tensor) -> nn.Module:
+    """The model or, if torch.fx cannot follow its forward, the same network by way of ONNX."""
+    try:
+        trace(model, example)
+    except CannotTrace as refusal:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                return import_file(export_onnx(model, example, Path(folder, "model.onnx"))).model
+        except InputError:
+            raise refusal from None
+    return model
 
 
 type Runtime = Callable[[np.ndarray], list[np.ndarray]]

@@ -35,9 +35,9 @@ def _margins(
     for at in (0, 1):
         total = max(0, (after[at] - 1) * strides[at] + (kernel[at] - 1) * dilations[at] + 1 - before[at])
         starts[at] = (total + (auto == b"SAME_LOWER")) // 2 if auto.startswith(b"SAME") else starts[at]
-        ends.append(max(0, total - starts[at]))
-    # More at the end changes nothing if it makes no further window.
-    ends = [start if 0 <= start - end < step else end for start, end, step in zip(starts, ends, strides, strict=True)]
+        reach = (kernel[at] - 1) * dilations[at] + 1
+        even = (before[at] + 2 * starts[at] - reach) // strides[at] + 1 == after[at]  # It makes no other windows.
+        ends.append(starts[at] if even else max(0, total - starts[at]))
     return _both(starts), _both(ends)
 
 
@@ -54,7 +54,7 @@ def conv(builder: NetworkBuilder, node: Node, x: Held, settings: Settings) -> He
         _both, (weight.shape[2:], *(settings.get(n, (1, 1)) for n in ("strides", "dilations")))
     )
     starts, ends = _margins(settings, kernel, before, after)
-    if any(not 0 <= start - end < step for start, end, step in zip(starts, ends, stride, strict=True)):
+    if starts != ends:
         x, starts = builder.call(F.pad, x, (starts[1], ends[1], starts[0], ends[0])), (0, 0)
     layer = nn.Conv2d(weight.shape[1] * groups, len(weight), kernel, stride, starts, dilation, groups, device="meta")
     return builder.layer(_with_weights(builder, node, layer, weight, len(weight)), x)
@@ -107,8 +107,9 @@ def pool(builder: NetworkBuilder, node: Node, x: Held, settings: Settings) -> He
         layer: nn.Module = nn.MaxPool2d(kernel, stride, starts, ceil_mode=overhangs)
     else:
         layer = nn.AvgPool2d(kernel, stride, starts, overhangs, bool(settings.get("count_include_pad")))
-    if (size := layer(torch.empty(1, 1, *before, device="meta")).shape[2:]) != after:
-        if "Max" not in node.op_type or size > after:
+    too_wide = any(2 * start > side for start, side in zip(starts, kernel, strict=True))  # For PyTorch's own padding.
+    if too_wide or layer(torch.empty(1, 1, *before, device="meta")).shape[2:] != after:
+        if "Max" not in node.op_type:
             raise Unsupported("it pads one side only")
         x = builder.call(F.pad, x, (starts[1], ends[1], starts[0], ends[0]), "replicate")
         layer = nn.MaxPool2d(kernel, stride)

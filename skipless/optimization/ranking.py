@@ -37,8 +37,9 @@ class Goal:
         """If none will do: the most accurate that fits, or else the accurate one that comes nearest."""
         fitting = [point for point in points if self.excess(point) <= 1]
         if fitting and not any(point.strain <= 1 for point in fitting):
-            # To be slower than the original is too high a price for a safer margin.
-            close = [point for point in fitting if point.strain <= CAUTION and point.cycles <= self.usual_cycles]
+            # Being slower than the original is worth it only if that halves the loss.
+            tolerable = max(CAUTION, 2 * min(point.strain for point in fitting))
+            close = [point for point in fitting if point.strain <= tolerable and point.cycles <= self.usual_cycles]
             return min(_near_least(close or fitting, lambda point: point.strain), key=lambda point: point.cycles)
         pool = fitting or points
         pool = [point for point in pool if point.strain <= max(1, min(other.strain for other in pool))]

@@ -39,6 +39,7 @@ from skipless.training.run_folder import Run
 QUICK_FIT = FitSettings(rows_per_feature=12, fewest_rows=16_000, thinnest=24, relu_rounds=2, alternations=2)
 MOST_CALIBRATION_VALUES = 40_000_000  # 256 photos of 224 px.
 FITS, LARGE_MODEL_FITS, LARGE_MODEL_MACS = 5, 3, 1e9
+HOPE = 0.6
 AIM = 0.85  # Of the allowed loss, for a plan whose loss is only estimated.
 PROBED_LEVELS, FEWEST_LEVELS = 15, 7
 WEIGHTS_SHARE = 0.25  # Of the loss that is left to spend, for coarser weights.
@@ -80,7 +81,7 @@ class Search:
         self.constraints, self.run = constraints, run
         self.model = CostModel(teacher, bench.target, goal.sram_kib if goal.fastest else 0)
         self.coarseness = Coarseness()
-        self.strain_a_skip = 0.0  # What INT8 costs a plain block beyond that.
+        self.plain_floor: float | None = None  # What INT8 costs a plan that removes skips, once that is known.
         self.sram_scale = {True: 1.0, False: 1.0}  # On the estimates, by whether a plan removes skips.
         self.candidates: list[Candidate] = []
         self.proposals: dict[Proposal, tuple[float, Estimate]] = {}
@@ -228,10 +229,10 @@ class Search:
             return _Point(measured.sram_kib, measured.cycles, measured.flash_kib, what.strain, what)
         if isinstance(what, Candidate):
             proposal, estimate, doubt = what.proposal, what.estimate, 1.0
-            strain = what.float_strain + self.floor
+            strain = what.float_strain
         else:  # To be worth a fit it must promise a clear gain.
             proposal, (error, estimate), doubt = what, self.proposals[what], 1.02
-            strain = self.floor + self.strain_an_error * error / AIM
+            strain = self.strain_an_error * error / AIM
         known = next(
             each for each in reversed(self.candidates) if each.measured and each.has_gelu == self.base.has_gelu
         )
@@ -240,9 +241,15 @@ class Search:
             estimate.sram_kib * self.sram_scale[bool(proposal.removed)] * (1 if self.goal.fastest else doubt),
             estimate.cycles * known.measured.cycles / known.estimate.cycles * doubt,
             estimate.flash_kib * known.measured.flash_kib / known.estimate.flash_kib * doubt,
-            strain + self.strain_a_skip * proposal.removed,
+            strain + self._floor(proposal),
             what,
         )
+
+    def _floor(self, proposal: Proposal) -> float:
+        """A sum rounds both its terms, so INT8 often costs less once the first skips have gone."""
+        if not proposal.removed:
+            return self.floor
+        return HOPE * self.floor if self.plain_floor is None else self.plain_floor
 
     def _estimate(self, proposal: Proposal, coarseness: Coarseness) -> Estimate:
         everywhere = coarseness.pixels == math.inf
@@ -300,7 +307,7 @@ class Search:
             measured = self.bench.measure(onnx, candidate.coarseness, kept or self._kept(candidate, "int8"))
         self._confirmed(candidate, measured)
         if removed := candidate.proposal.removed:
-            self.strain_a_skip = max(0.0, candidate.strain - candidate.float_strain - self.floor) / removed
+            self.plain_floor = max(0.0, candidate.strain - candidate.float_strain)
         least = measured.sweep.points[0].sram_kib if measured.sweep else measured.sram_kib
         if candidate.proposal.changed and (not self.goal.fastest or measured.sram_kib > self.goal.sram_kib):
             self.sram_scale[bool(removed)] = max(self.sram_scale[bool(removed)], least / candidate.estimate.sram_kib)

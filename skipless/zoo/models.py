@@ -15,7 +15,7 @@ from skipless.data.tensors import Tensors
 from skipless.deploy.interface import Interface
 from skipless.errors import InputError
 from skipless.graph.trace import check_runs, trace
-from skipless.importers.files import import_file
+from skipless.importers.files import import_file, traceable
 from skipless.nn.copying import standard_copy
 from skipless.nn.modes import looks_untrained, tensors_in
 from skipless.serialization.weights import load_weights, read_weights, weights_for
@@ -78,7 +78,10 @@ def open_model(config: ModelConfig, source: DataSource | None, pretrained: bool)
         preprocessing = replace(
             preprocessing, resize=config.resize or preprocessing.resize, bgr=config.bgr or preprocessing.bgr
         )
-    model = _for_channels_last(standard_copy(built.model).float().cpu().eval(), preprocessing)
+    model = standard_copy(built.model).float().cpu().eval()
+    if is_factory(config.source) or not isinstance(config.source, str):
+        model = traceable(model, preprocessing.example())
+    model = _for_channels_last(model, preprocessing)
     stated = built.preprocessing.get("mean") is not None and config.weights is None
     guessed = not (stated or config.mean or config.std)
     return Classifier(model, preprocessing, built.classes, guessed=guessed, interface=built.interface)

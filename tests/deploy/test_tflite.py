@@ -127,6 +127,7 @@ FUNCTIONS = {
     "linear after an activation": lambda x, m: m.layers[0](x[:, :, :3, :2].flatten(1).sigmoid()),
     "flattened output": lambda x, m: x.flatten(1),
     "flattened and joined": lambda x, m: torch.cat([x.flatten(1), x.mean((2, 3))], 1)[:, 3:],
+    "pool padded on one side": lambda x, m: F.max_pool2d(F.pad(x, (0, 1, 0, 1), "replicate"), 2, 1),
     "gelu": lambda x, m: F.gelu(3 * x),
     "leaky relu": lambda x, m: F.leaky_relu(x, 0.2),
     "prelu": lambda x, m: F.prelu(x, m.gain.flatten()),
