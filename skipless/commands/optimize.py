@@ -148,6 +148,7 @@ def _train(
 def _by_metric(search: Search, metric: Metric, wanted: float, max_drop: float) -> tuple[Candidate, Report]:
     """The best network on the chip that keeps the score, which is usually the one that held-out inputs chose."""
     first, left, scores = search.best(), [each for each in search.candidates if each.measured], dict[Candidate, float]()
+    left = [each for each in left if search.goal.excess(search.point(each)) <= 1] or left
     with phase(f"Scoring with {metric.name}"):
         while left:
             best = search.best(left, whatever_the_loss=True)

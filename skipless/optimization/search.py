@@ -110,19 +110,12 @@ class Search:
             self._try_coarser_weights()
 
     def _try_gelu(self) -> None:
-        example = self.teacher.example()
-        if (
-            network := with_gelu(
-                self.bench.teacher, torch.tensor(np.concatenate(self.bench.calibration[:16])).to(example)
-            )
-        ) is None:
+        example, before = self.teacher.example(), (self.teacher, self.model)
+        inputs = torch.tensor(np.concatenate(self.bench.calibration[:16])).to(example)
+        if (network := with_gelu(self.bench.teacher, inputs)) is None:
             return
-        teacher = extract_blocks(network, example, True, Scope(optional=True))
-        model, before = (
-            CostModel(teacher, self.bench.target, self.model.room_kib, self.model.weights_a_cycle),
-            (self.teacher, self.model),
-        )
-        self.teacher, self.model = teacher, model
+        self.teacher = extract_blocks(network, example, True, Scope(optional=True))
+        self.model = CostModel(self.teacher, self.bench.target, self.model.room_kib, self.model.weights_a_cycle)
         candidate = self._unplanned("GELU for SiLU", network, Coarseness())
         candidate.has_gelu = True
         self._confirm(candidate)
@@ -175,21 +168,25 @@ class Search:
 
     def best(self, among: list[Candidate] | None = None, whatever_the_loss: bool = False) -> Candidate:
         points = [self.point(each) for each in among or self.candidates if each.measured is not None]
-        points = (
-            [point._replace(strain=point.strain / (1 + point.strain)) for point in points]
-            if whatever_the_loss
-            else points
-        )
-        best = self.goal.best(points).what
+        if whatever_the_loss:
+            points = [point._replace(strain=point.strain / (1 + point.strain)) for point in points]
+        best = self._pick(points)
         assert isinstance(best, Candidate)
         return best
+
+    def _pick(self, points: list[_Point]) -> Candidate | Proposal:
+        """Where the least SRAM is wanted, no change of blocks may need more than leaving them alone."""
+        most = math.inf if self.goal.fastest else self.point(self.base).sram_kib
+        return self.goal.best(
+            [point for point in points if point.sram_kib <= most or point.what is self.original] or points
+        ).what
 
     def worth_training(self) -> Candidate | None:
         """The plan that would be the best if training took away most of its loss."""
         if (best := self.best()).strain <= 1 or not best.plan:
             points = [self.point(each) for each in self.proposals if each.plan]
             points = [each._replace(strain=self.floor + (each.strain - self.floor) / AMBITION) for each in points]
-            pick = self.goal.best([self.point(best), *points]).what
+            pick = self._pick([self.point(best), *points])
             if isinstance(pick, Proposal):
                 return next((each for each in self.candidates if each.proposal == pick), None) or self._fit(pick)
         return best if best.plan else None
@@ -203,7 +200,7 @@ class Search:
             tried = [each for each in self.candidates if allowed(each.proposal)]
             done = {each.proposal for each in tried if each.coarseness == self.coarseness}
             points = [self.point(each) for each in self.proposals if fits and allowed(each) and each not in done]
-            pick = self.goal.best([*map(self.point, tried), *self._prudent(points)]).what
+            pick = self._pick([*map(self.point, tried), *self._prudent(points)])
             if isinstance(pick, Proposal):
                 fits -= 1
                 self._fit(pick)
@@ -261,10 +258,8 @@ class Search:
     def _unplanned(self, title: str, network: nn.Module, coarseness: Coarseness) -> Candidate:
         has_gelu = bool(self.candidates) and self.base.has_gelu
         estimate = self._estimate(Proposal(), coarseness)
-        self.candidates.append(
-            made := Candidate(title, Proposal(), coarseness, estimate, network, [], has_gelu=has_gelu)
-        )
-        return made
+        self.candidates.append(Candidate(title, Proposal(), coarseness, estimate, network, [], has_gelu=has_gelu))
+        return self.candidates[-1]
 
     def _kept(self, candidate: Candidate, what: str) -> Checkpoint:
         return self.run.checkpoint(f"{what}-{candidate.key}")
