@@ -186,4 +186,8 @@ def test_a_dataset_over_the_limit_is_refused_before_it_is_read():
 
 
 def test_editors_see_every_option():
-    assert api.DistillOptions.__annotations__.keys() | api.ExportOptions.__annotations__.keys() == OPTIONS.keys()
+    assert {
+        *api.DistillOptions.__annotations__,
+        *api.ExportOptions.__annotations__,
+        *api.OptimizeOptions.__annotations__,
+    } == OPTIONS.keys()

@@ -41,7 +41,7 @@ from skipless.training.finetune import finetune
 from skipless.training.hardware import best_device, outputs_of, to_device
 from skipless.training.identity import data_identity, weights_digest
 from skipless.training.loader import TrainLoader
-from skipless.training.run_folder import opened_run
+from skipless.training.run_folder import DEFAULT_DURATION, NO_STEPS, opened_run
 from skipless.zoo.heads import reset_head
 from skipless.zoo.matching import check_no_empty_class
 from skipless.zoo.models import Classifier, open_teacher
@@ -71,7 +71,8 @@ def distill(config: Config, data: Any, command: str = "distill") -> Result:
             teacher_file = exporter.to_onnx(teacher)
             exporter.dry_run(teacher_file.content)
         watch.lap("checking")
-        with opened_run(config, identity, _identifying_options(config), cluster.leads) as run:
+        usual = NO_STEPS if source and source.generated else DEFAULT_DURATION
+        with opened_run(config, identity, _identifying_options(config), cluster.leads, usual) as run:
             with cluster.launched():
                 run = ranks.first(run)
                 if config.labels.finetune and source and splits:

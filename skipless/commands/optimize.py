@@ -13,7 +13,7 @@ from skipless.commands.session import session
 from skipless.commands.teacher_check import check_on_data, tolerates_mirroring
 from skipless.compress.calibration import MOST_IMAGES
 from skipless.compress.plan import as_stored
-from skipless.config import Config, Duration
+from skipless.config import Config
 from skipless.data.images import FEWEST_IMAGES, Splits, split
 from skipless.data.sources import DataSource, find_data
 from skipless.deploy import bundle
@@ -42,11 +42,10 @@ from skipless.training.cluster import Cluster
 from skipless.training.hardware import best_device, outputs_of, to_device
 from skipless.training.identity import data_identity, weights_digest
 from skipless.training.loader import TrainLoader
-from skipless.training.run_folder import opened_run
+from skipless.training.run_folder import NO_STEPS, opened_run
 from skipless.zoo.models import Classifier, open_teacher
 
 HELD_OUT_SHARE, HELD_OUT_VALUES, HELD_OUT_IMAGES = 0.25, 30_000_000, range(100, 3000)
-NO_STEPS = Duration(0, "epochs")
 
 
 def optimize(config: Config, data: Any) -> Result:

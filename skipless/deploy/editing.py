@@ -42,3 +42,19 @@ def replace_node(node: ir.Node, *new: ir.Node) -> None:
     """The last new node's outputs take the old ones' names and readers."""
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(node.graph, node, [node], new, node.outputs, new[-1].outputs)
+
+
+def has_own_weights(node: ir.Node) -> bool:
+    constants = all(value is None or value.is_initializer() for value in node.inputs[1:])
+    return node.op_type == "Conv" and constants and len(array_of(node.inputs[1]).shape) == 4
+
+
+def weights_of(conv: ir.Node) -> tuple[np.ndarray, np.ndarray]:
+    weight, *bias = (array_of(value) for value in conv.inputs[1:] if value is not None)
+    return weight, bias[0] if bias else np.zeros(len(weight), weight.dtype)
+
+
+def set_weights(graph: ir.Graph, conv: ir.Node, *arrays: np.ndarray) -> None:
+    conv.resize_inputs(3)  # Exporters leave out biases of zero, and share equal tensors between nodes.
+    for position, array in enumerate(arrays, 1):
+        conv.replace_input_with(position, constant(graph, conv.outputs[0].name, array))

@@ -1,4 +1,4 @@
-"""Exact rewrites of a float graph, after which it has an INT8 form and loses less in it."""
+"""Rescaling a float graph's channels, exactly, so that one INT8 range serves all of a tensor's."""
 
 from dataclasses import replace
 
@@ -6,7 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from skipless.deploy.calibration import Calibration, Extremes
-from skipless.deploy.editing import array_of, constant, editable, replace_node, serialised, shape_of
+from skipless.deploy.editing import (
+    array_of,
+    constant,
+    editable,
+    has_own_weights,
+    serialised,
+    set_weights,
+    shape_of,
+    weights_of,
+)
 from skipless.rewrite.gelu import is_uneven
 
 _COMMUTING = {"Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize", "Add"}
@@ -16,43 +25,11 @@ SHARE = 0.6  # Of the mismatch, which the activations are rid of.
 FAINTEST = 1 / 128  # A channel that calibration hardly saw must not be blown up on that evidence.
 
 
-def with_int8_operators(content: bytes) -> bytes:
-    """The graph without the operators that chips lack in INT8, where another does the same."""
-    graph = (model := editable(content)).graph
-    for node in graph:
-        x, name = node.inputs[0] if node.inputs else None, node.outputs[0].name
-        if node.op_type == "BatchNormalization" and len(shape_of(x)) == 4:
-            gamma, beta, mean, variance = map(array_of, node.inputs[1:])
-            scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-            weights = [constant(graph, name, array) for array in (scale.reshape(-1, 1, 1, 1), beta - mean * scale)]
-            replace_node(node, ir.node("Conv", [x, *weights], {"group": len(scale)}, name=node.name))
-        elif node.op_type == "Div" and (by := node.inputs[1]) and by.is_initializer() and by.dtype == ir.DataType.FLOAT:
-            replace_node(node, ir.node("Mul", [x, constant(graph, name, np.asarray(1 / array_of(by)))], name=node.name))
-        elif node.op_type == "DepthToSpace" and node.attributes.get_string("mode") == "CRD":
-            _interleave(graph, node)
-    return serialised(model)
-
-
-def _interleave(graph: ir.Graph, node: ir.Node) -> None:
-    """PyTorch's pixel shuffle takes its channels in another order than TFLite's, so they are computed in that one."""
-    x, side = node.inputs[0], node.attributes.get_int("blocksize", 1)
-    assert x is not None
-    order = np.arange(shape_of(x)[1]).reshape(-1, side**2).T.ravel()
-    conv = x.producer()
-    if conv and _has_own_weights(conv) and len(x.uses()) == 1 and conv.attributes.get_int("group", 1) == 1:
-        _set_weights(graph, conv, *(array[order] for array in _weights(conv)))
-    else:
-        kernel = constant(graph, x.name, np.eye(len(order), dtype=np.float32)[order, :, None, None])
-        graph.insert_before(node, conv := ir.node("Conv", [x, kernel], outputs=[ir.val(f"{kernel.name}.reordered")]))
-        node.replace_input_with(0, conv.outputs[0])
-    node.attributes["mode"] = ir.AttrString("mode", "DCR")
-
-
 def equalized(content: bytes, calibration: Calibration) -> bytes:
     """With channels rescaled between convolutions (Nagel et al., 2019). The calibration is changed to match."""
     graph = (model := editable(content)).graph
     done: set[ir.Value] = set()
-    for first in [node.outputs[0] for node in graph if _has_own_weights(node)]:
+    for first in [node.outputs[0] for node in graph if has_own_weights(node)]:
         if first in done:
             continue
         silu = _uneven_silu(first, calibration)
@@ -61,7 +38,7 @@ def equalized(content: bytes, calibration: Calibration) -> bytes:
         readers = [use.node for value in tensors for use in value.uses() if not _commutes(use.node)]
         writers, readers = ([node for node in each if node not in (silu or ())] for each in (writers, readers))
         ends = any(value.is_graph_output() or value.producer() is None for value in tensors)
-        if ends or not readers or not all(map(_has_own_weights, writers + readers)):
+        if ends or not readers or not all(map(has_own_weights, writers + readers)):
             continue
         measured = {
             value: calibration.extremes[name] for value in tensors if (name := value.name) in calibration.extremes
@@ -70,12 +47,12 @@ def equalized(content: bytes, calibration: Calibration) -> bytes:
             measured[first].lows = measured[first].lows.clip(min=SILU_FLOOR)
         scale = _scales(list(measured.values()), readers)
         for node in writers:
-            weight, bias = _weights(node)
-            _set_weights(graph, node, weight / scale[: len(bias), None, None, None], bias / scale[: len(bias)])
+            weight, bias = weights_of(node)
+            set_weights(graph, node, weight / scale[: len(bias), None, None, None], bias / scale[: len(bias)])
         for node in readers:
-            (weight, bias), own = _weights(node), scale[: shape_of(node.inputs[0])[1]]
+            (weight, bias), own = weights_of(node), scale[: shape_of(node.inputs[0])[1]]
             groups = own.reshape(-1, weight.shape[1])
-            _set_weights(graph, node, weight * groups.repeat(len(weight) // len(groups), 0)[:, :, None, None], bias)
+            set_weights(graph, node, weight * groups.repeat(len(weight) // len(groups), 0)[:, :, None, None], bias)
             calibration.moments[str(node.outputs[0].name)].divide(own)
         if silu is not None:
             _restore_scale(graph, silu[0], scale, calibration)
@@ -92,9 +69,9 @@ def _scales(measured: list[Extremes], readers: list[ir.Node]) -> np.ndarray:
         own = np.mean(np.maximum(each.highs, -each.lows).astype(float) ** POWER, 0) ** (1 / POWER)
         ranges[: len(own)] = np.maximum(ranges[: len(own)], own)
     ranges = np.maximum(ranges / max(ranges.max(), 1e-20), FAINTEST)
-    dense = [node for node in readers if _weights(node)[0].shape[1] > 1]
+    dense = [node for node in readers if weights_of(node)[0].shape[1] > 1]
     for node in dense:
-        own = _column_shares(_weights(node)[0], shape_of(node.inputs[0])[1])
+        own = _column_shares(weights_of(node)[0], shape_of(node.inputs[0])[1])
         columns[: len(own)] = np.maximum(columns[: len(own)], own)
     return (ranges**SHARE / np.maximum(columns, FAINTEST) ** (1 - SHARE) if dense else ranges).astype(np.float32)
 
@@ -151,19 +128,3 @@ def _column_shares(weight: np.ndarray, channels: int) -> np.ndarray:
     shares = np.abs(weight).max((2, 3))
     shares /= np.maximum(shares.max(1, keepdims=True), 1e-20)
     return shares.reshape(channels // weight.shape[1], -1, weight.shape[1]).max(1).ravel()
-
-
-def _has_own_weights(node: ir.Node) -> bool:
-    constants = all(value is None or value.is_initializer() for value in node.inputs[1:])
-    return node.op_type == "Conv" and constants and len(array_of(node.inputs[1]).shape) == 4
-
-
-def _weights(conv: ir.Node) -> tuple[np.ndarray, np.ndarray]:
-    weight, *bias = (array_of(value) for value in conv.inputs[1:] if value is not None)
-    return weight, bias[0] if bias else np.zeros(len(weight), weight.dtype)
-
-
-def _set_weights(graph: ir.Graph, conv: ir.Node, *arrays: np.ndarray) -> None:
-    conv.resize_inputs(3)  # Exporters leave out biases of zero, and share equal tensors between nodes.
-    for position, array in enumerate(arrays, 1):
-        conv.replace_input_with(position, constant(graph, conv.outputs[0].name, array))

@@ -28,6 +28,7 @@ OPSETS = range(11, 21)
 DEFAULT_OPSET = 13
 OLDEST_FROM_TORCH = 18
 FORMAT_VERSION = 1
+FAINTEST = 1e-3  # A sigmoid that is nearly 0 on noise is not computed to many digits.
 WORST_ERROR = 10 * EXACT
 
 
@@ -77,7 +78,7 @@ def to_onnx(
         raise InputError(
             f"The network does not fit opset {opset}: {first_line(error)}. Choose a later opset."
         ) from error
-    difference = relative_error([torch.from_numpy(y) for y in Session(content).run(probe.numpy())], expected)
+    difference = relative_error([torch.from_numpy(y) for y in Session(content).run(probe.numpy())], expected, FAINTEST)
     if difference > WORST_ERROR:
         raise InputError(
             f"ONNX Runtime and PyTorch differ by {difference:.2g} of the largest output, so nothing was written. "

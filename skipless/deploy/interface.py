@@ -49,4 +49,4 @@ class WithInterface(nn.Module):
         self.model, self.interface = model, interface
 
     def forward(self, x: Tensor) -> Any:
-        return self.model(self.interface.planar(x))
+        return self.model(self.interface.planar(x).contiguous())  # Else a pool is exported as a gather.

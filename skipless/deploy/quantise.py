@@ -7,11 +7,12 @@ import numpy as np
 
 from skipless.deploy.activations import spelt_activations
 from skipless.deploy.calibration import Calibration, Extremes, calibrate
-from skipless.deploy.equalize import SILU_FLOOR, equalized, with_int8_operators
+from skipless.deploy.equalize import SILU_FLOOR, equalized
 from skipless.deploy.graphs import Graph, Node
 from skipless.deploy.qdq import FIXED_RANGES, QdqWriter, Range, filter_axis, scale_owners
 from skipless.deploy.rounding import least_error_range, rounded_with_feedback
 from skipless.deploy.runtime import Session
+from skipless.deploy.substitutes import with_int8_operators
 from skipless.errors import InputError
 from skipless.memory import release_memory
 

@@ -14,6 +14,10 @@ from skipless.nn.modes import evaluating
 
 
 class CannotTrace(InputError):
+    """The forward is beyond torch.fx, though another tracer may follow it."""
+
+
+class _BranchesOnValues(fx.proxy.TraceError):
     pass
 
 
@@ -65,7 +69,7 @@ class _Tracer(fx.Tracer):
 
     def to_bool(self, obj: fx.Proxy) -> bool:
         if obj.node not in self.values or obj.node.meta["reads_values"]:
-            raise fx.proxy.TraceError("its control flow depends on the values in a tensor")
+            raise _BranchesOnValues("its control flow depends on the values in a tensor")
         return bool(self.values[obj.node])
 
     def _run(self, node: fx.Node, example: Tensor) -> None:
@@ -120,7 +124,7 @@ def trace(model: nn.Module, example: Tensor | None, leaves: tuple[type, ...] = (
             return fx.GraphModule(model, graph)
         except Exception as error:
             where = next(reversed(tracer.module_stack.values()), (type(model).__name__,))[0]
-            raise CannotTrace(
+            raise (InputError if isinstance(error, _BranchesOnValues) else CannotTrace)(
                 f"Cannot trace {where}: {first_line(error)}. Its forward must be a fixed sequence of tensor operations "
                 "that torch.fx can follow; move other logic outside the network."
             ) from error

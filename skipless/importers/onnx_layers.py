@@ -1,6 +1,7 @@
 """ONNX's operators with windows or weights, as torch layers."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,14 +68,14 @@ def transposed_conv(builder: NetworkBuilder, node: Node, x: Held, settings: Sett
     kernel, stride, groups = _both(weight.shape[2:]), _both(settings.get("strides", (1, 1))), settings.get("group", 1)
     starts = _both(settings.get("pads", (0,) * 4)[:2])
     extra = [after[at] - (before[at] - 1) * stride[at] - kernel[at] + 2 * starts[at] for at in (0, 1)]
-    outputs, more = weight.shape[1] * groups, _both([max(0, each) for each in extra])
-    layer = nn.ConvTranspose2d(len(weight), outputs, kernel, stride, starts, more, groups, device="meta")
+    even = all(0 <= more < step for more, step in zip(extra, stride, strict=True))
+    if not even:  # The whole output is made, and then cut.
+        extra = [max(0, more - start) for more, start in zip(extra, starts, strict=True)]
+    outputs, padding = weight.shape[1] * groups, starts if even else (0, 0)
+    layer = nn.ConvTranspose2d(len(weight), outputs, kernel, stride, padding, _both(extra), groups, device="meta")
     y = builder.layer(_with_weights(builder, node, layer, weight, outputs), x)
-    return (
-        y
-        if min(extra) >= 0
-        else builder.call(torch.narrow, builder.call(torch.narrow, y, 2, 0, after[0]), 3, 0, after[1])
-    )
+    window = (slice(start, start + side) for start, side in zip(starts, after, strict=True))
+    return y if even else builder.call(operator.getitem, y, (..., *window))
 
 
 def linear(builder: NetworkBuilder, node: Node, x: Held, settings: Settings) -> Held:

@@ -47,7 +47,7 @@ class MethodCallback(Callback):
 
     `target` names the network among several. `calibration` holds batches of the network's input, and `example` one;
     by default both are captured from the training step. `weights` is a checkpoint of the residual module, to load
-    first. `only` names the blocks whose skips go, as `--only` does.
+    first. `only` names the blocks whose skips go.
     Of several in one trainer, the first runs them all as one.
     """
 

@@ -61,13 +61,13 @@ def noise_like(example: Tensor) -> Tensor:
     return torch.randn(example.shape, generator=torch.Generator().manual_seed(0)).to(example)
 
 
-def relative_error(actual: Any, expected: Any) -> float:
+def relative_error(actual: Any, expected: Any, floor: float = 1e-30) -> float:
     """The largest difference as a share of the largest expected value; infinite if shapes differ or one is NaN."""
     worst = 0.0
     for got, wanted in zip(tensors_in(actual), tensors_in(expected), strict=True):
         if got.shape != wanted.shape:
             return float("inf")
-        error = (got - wanted).abs().max() / wanted.abs().max().clamp_min(1e-30)
+        error = (got - wanted).abs().max() / wanted.abs().max().clamp_min(floor)
         worst = max(worst, error.nan_to_num(float("inf")).item())
     return worst
 

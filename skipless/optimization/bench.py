@@ -16,6 +16,7 @@ from skipless.deploy.qdq import filter_axis
 from skipless.deploy.quantise import best_quantised
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
+from skipless.deploy.substitutes import with_prelu_as_relu
 from skipless.memory import release_memory
 from skipless.nn.modes import as_rows, evaluating, tensors_in
 from skipless.targets.target import Target
@@ -99,7 +100,8 @@ class Bench:
         """`kept` holds it for a resumed run."""
         if "int8" not in kept.notes:
             levels = coarseness.levels_in(onnx.content)
-            made = best_quantised(onnx.content, self.calibration, self.target.symmetric_int8, levels, self.headroom)
+            content = onnx.content if self.target.vela is None else with_prelu_as_relu(onnx.content)
+            made = best_quantised(content, self.calibration, self.target.symmetric_int8, levels, self.headroom)
             kept.notes["int8"] = torch.frombuffer(bytearray(made.content), dtype=torch.uint8)
             kept.save()
         return kept.notes["int8"].numpy().tobytes()

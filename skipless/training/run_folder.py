@@ -17,7 +17,7 @@ from skipless.training.checkpoint import Checkpoint
 from skipless.training.hardware import device_name
 
 SETTINGS_FILE = "run.json"
-DEFAULT_DURATION = Duration(600, "seconds")
+DEFAULT_DURATION, NO_STEPS = Duration(600, "seconds"), Duration(0, "epochs")
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from skipless.deploy.qdq import scale_owners
 from skipless.deploy.quantise import best_quantised, quantised, quantised_for_timing
 from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
+from skipless.deploy.substitutes import with_int8_operators
 from skipless.deploy.tflite import to_tflite
 from skipless.files import locked
 from skipless.targets.target import open_target
@@ -253,7 +254,7 @@ def test_batch_norms_with_equal_tensors_quantise():
         norm.weight.data.fill_(2)
         norm.running_var.fill_(4 + 12 * shift)
     content, (x,) = to_onnx(model, torch.zeros(1, 3, 4, 4)).content, noise(1, 3, 4, 4)
-    (got,) = Session(equalize.with_int8_operators(content)).run(x)
+    (got,) = Session(with_int8_operators(content)).run(x)
     np.testing.assert_allclose(got, model(torch.tensor(x)).detach(), atol=1e-5)
 
 

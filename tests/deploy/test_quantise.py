@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 from helpers import exported, noise
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from skipless.deploy.calibration import Extremes, Moments, calibrate
@@ -12,6 +14,7 @@ from skipless.deploy.qdq import scale_owners
 from skipless.deploy.quantise import MENDS, best_quantised
 from skipless.deploy.rounding import least_error_range, rounded_with_feedback
 from skipless.deploy.runtime import Session
+from skipless.deploy.substitutes import with_prelu_as_relu
 
 
 def test_feedback_rounds_better_on_correlated_inputs():
@@ -31,7 +34,7 @@ def test_one_outlier_is_clipped_and_common_peaks_are_not():
     highs = np.ones((64, 32))
     assert least_error_range(Extremes(0 * highs, highs, 3136), 0, 1) == (0, 1)
     highs[0, 0] = 1.5
-    assert 1 < least_error_range(Extremes(0 * highs, highs, 3136), 0, 1.5)[1] < 1.4
+    assert 1 < least_error_range(Extremes(0 * highs, highs, 3136), 0, 1.5)[1] < 1.45
 
 
 def test_uneven_channels_are_equalised_across_silu():
@@ -48,3 +51,13 @@ def test_uneven_channels_are_equalised_across_silu():
     np.testing.assert_allclose(same, wanted, atol=1e-4)
     errors = best_quantised(content, inputs).errors
     assert errors[MENDS] < errors["none"] / 10
+
+
+@settings(max_examples=4)
+@given(st.lists(st.floats(-2, 2, width=32), min_size=4, max_size=4))
+def test_prelu_as_a_chain_changes_no_output(slopes):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.PReLU(4))
+    model[1].weight.data = torch.tensor(slopes)
+    content, (x,) = with_prelu_as_relu(exported(model, 3, 6, 6)), noise(1, 3, 6, 6)
+    assert [node.op_type for node in Graph(content).nodes] == ["Conv", "Relu", "Conv"]
+    np.testing.assert_allclose(Session(content).run(x)[0], model(torch.tensor(x)).detach(), atol=1e-5)

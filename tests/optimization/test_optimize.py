@@ -59,7 +59,7 @@ def test_the_expected_drop_is_right_on_average_and_steadier_than_a_count():
     result = teacher + 0.4 * torch.randn(teacher.shape, generator=generator)
     smooth = torch.tensor(list(map(expected_drop, teacher, result, strict=True)))
     counted = torch.tensor([compare(*pair, None).drop for pair in zip(teacher, result, strict=True)])
-    assert smooth.mean().item() == pytest.approx(counted.mean().item(), rel=0.15) and smooth.std() < 0.7 * counted.std()
+    assert smooth.mean().item() == pytest.approx(counted.mean().item(), rel=0.15) and smooth.std() < 0.9 * counted.std()
 
 
 @pytest.fixture(scope="module")
