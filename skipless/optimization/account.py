@@ -25,7 +25,8 @@ def account(search: Search, best: Candidate) -> dict[str, Any]:
         }
 
     keeping = [each for each in search.candidates if each.measured and not each.proposal.removed]
-    roles = {"original": search.original, "rival": search.best(keeping), "delivered": best}
+    none_fits = all(search.goal.excess(search.point(each)) > 1 for each in keeping)
+    roles = {"original": search.original, "rival": search.best(keeping, none_fits), "delivered": best}
     return {
         "minimize": "cycles" if search.goal.fastest else "sram",
         "allowed_loss": search.allowance.loss(1),

@@ -86,7 +86,7 @@ def frontier(figure: Figure, report: Report) -> None:
         best = facts["delivered"]
         axes.scatter(best["sram_kib"], scale * best[name], 230, facecolors="none", edgecolors=INK, label="Delivered")
         if limit := report["limits"]["max_sram"]:
-            axes.axvline(limit, color=INK, linestyle=":", label="The limits")
+            axes.axvline(limit, color=INK, linestyle=":", label="The aim")
         axes.margins(0.12)
         axes.set(xlabel="SRAM (KiB)", ylim=(0, None))
     right.axhline(facts["allowed_loss"], color=INK, linestyle=":")

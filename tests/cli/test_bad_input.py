@@ -85,7 +85,7 @@ def test_data_that_cannot_be_used(cli, teacher, digit_folders):
         (["--time", "10"], "not a duration"),
         (["--time", "1m", "--epochs", 2], "Give one"),
         (["--budget", "nan"], "out of range"),
-        (["--budget", 1], "needs images"),
+        (["--max-sram", 1.2], "needs images"),
         (["--budget", 0.001, "--data", "digits"], "one channel a layer"),
         (["--finetune"], "needs images"),
         (["--drop-gates", "--keep-gates"], "exclude each other"),

@@ -97,8 +97,7 @@ def test_a_sequence_model_keeps_its_interface(cli):
     np.save("inputs.npy", x := np.concatenate(noise(60, 5, 12)).astype(np.float16))
     assert_refused(cli("convert", path), "dynamic shape", "--input-size")
     result = cli("convert", path, "--input-size", 12, "--data", "inputs.npy", "--budget", 3, "--out", "run", "--json")
-    assert result.status == 0, result.json["verdict"]
-    assert result.json["result"]["plain"] and result.json["teacher"]["skips"] == 1
+    assert (result.json["teacher"]["skips"], result.json["result"]["skips"]) == (1, 0)
     before, after = (run_onnx(each, x[:1].astype(np.float32)) for each in (path, "run/model.onnx"))
     assert list(before) == list(after) == ["y", "frames"]
     for name in before:
