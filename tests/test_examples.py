@@ -103,3 +103,10 @@ def test_foreign_checkpoint(run):
     assert is_plain("runs/reader/model.onnx") and report["result"]["macs"] <= report["teacher"]["macs"]
     assert report["comparison"]["agreement"] > 97 and report["basis"]["drop"] == "estimated"
     assert (report["preprocessing"]["size"], report["comparison"]["classes"]) == ([12, 10], 10)
+
+
+def test_detector(run, shared_data):
+    run("detector/run.sh", shared_data / "models/yolox-nano.onnx", shared_data / "coco128", "run")
+    report = json.loads(Path("run/report.json").read_text(encoding="utf-8"))
+    assert report["metric"]["teacher"] > 38 and report["metric"]["result"] > 35
+    assert report["npu"]["result"]["best"]["chosen"]["cpu_operators"] == []

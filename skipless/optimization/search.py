@@ -39,6 +39,7 @@ from skipless.training.run_folder import Run
 QUICK_FIT = FitSettings(rows_per_feature=12, fewest_rows=16_000, thinnest=24, relu_rounds=2, alternations=2)
 MOST_CALIBRATION_VALUES = 40_000_000  # 256 photos of 224 px.
 FITS, LARGE_MODEL_FITS, LARGE_MODEL_MACS = 5, 3, 1e9
+LEAST_SCALE = 0.7
 HOPE = 0.6
 AIM = 0.85  # Of the allowed loss, for a plan whose loss is only estimated.
 PROBED_LEVELS, FEWEST_LEVELS = 15, 7
@@ -99,6 +100,8 @@ class Search:
             self.model.weights_a_cycle = measured.sweep.chosen.weight_bytes_a_cycle / min(1.0, a_weight)
             self.original.estimate = self.model.estimate([])
         self._confirmed(self.original, measured)
+        # Where the compiler does better than the cost model, plans that look too large are worth a try.
+        self.sram_scale[True] = min(1.0, max(LEAST_SCALE, measured.sram_kib / self.original.estimate.sram_kib))
         self.goal = replace(self.goal, usual_cycles=measured.cycles)
         # The loss that an error of a given size causes, from INT8's own, enlarged until it shows.
         pairs = list(zip(bench.teacher_outputs, measured.outputs, output_scales(bench.teacher_outputs), strict=True))

@@ -23,7 +23,7 @@ BRICK, LANES = 16, 8  # Channels are stored and computed in runs of so many.
 _FREE = {"relu", "relu6", "pad", "permute", "transpose", "getitem", "dropout"} | VIEW  # Part of a neighbour.
 INPUT = "input"
 STRIPED_BLOCKS = 4
-# Vela begins a run of stripes only at a layer that hardly fits alone, and needs a little more for it than its rows.
+# Vela begins stripes at the first layer or at one that hardly fits alone, and needs a little more than its rows.
 STRIPING_FROM, STRIPED_EXCESS = 0.85, 1.08
 
 
@@ -169,7 +169,7 @@ class CostModel:
                     break
                 stripes, first = stripes + layers[first].stripe, first - 1
                 held = STRIPED_EXCESS * (sizes[layers[first].inputs[0]] + stripes + own.size + alive[last][1])
-                if alive[first][0] > STRIPING_FROM * held:
+                if first == 1 or alive[first][0] > STRIPING_FROM * held:
                     runs[-1].append((first, held))
         peaks, losses = [(0.0, "")], [0.0]
         for here in runs:
