@@ -101,8 +101,10 @@ def test_every_option_and_file_that_is_named_exists():
         "--version",
         "--no-flip",
         "--resnet50",
+        "--models",
+        "--coco128",
         "--hypothesis-profile",
-    }  # The last two are other programs'.
+    }  # The last four are other programs'.
     for page in PAGES:
         text = re.sub(r"(?ms)^```(ba)?sh.*?^```", "", page.read_text(encoding="utf-8"))
         assert set(re.findall(r"(?<=[`\[ ])--[a-z][\w-]+", text)) <= options, page
