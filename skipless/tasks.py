@@ -105,6 +105,10 @@ class Allowance:
     def note_int8(self, teacher: list[Tensor], int8: list[Tensor]) -> None:
         self.int8_distances = distances(teacher, int8)
 
+    @property
+    def caution(self) -> float:
+        return CAUTION if isinstance(self.task, Classification) else 1
+
     def strain(self, teacher: list[Tensor], result: list[Tensor]) -> float:
         """1 at the limit. It grows about as the squared error does, so the strains of separate errors add up."""
         if isinstance(self.task, Classification):
@@ -139,9 +143,9 @@ def expected_drop(teacher: Tensor, result: Tensor) -> float:
     got = result.gather(1, classes)
     got[:, -1] = result.scatter(1, classes[:, :-1], -math.inf).amax(1)  # The last stands for all the others.
     order = (top[:, 0] - top[:, 1]).argsort()
+    probabilities = teacher.softmax(1).gather(1, classes)[order]
     top, errors = top[order], (got - top)[order].nan_to_num(-1e9)
     near = (torch.arange(len(top))[:, None] + torch.arange(-NEIGHBOURS, NEIGHBOURS + 1)).abs().clamp(max=len(top) - 1)
-    probabilities = top.softmax(1)
     given = probabilities.gather(1, (top[:, None] + errors[near]).argmax(2))
     return 100 * (probabilities[:, :1] - given).mean().item() if result.isfinite().all() else 100.0
 

@@ -24,8 +24,9 @@ from skipless.memory import release_memory
 from skipless.nn.modes import tensors_in
 from skipless.optimization.account import account
 from skipless.optimization.bench import Bench, Measured
+from skipless.optimization.forecast import Candidate
 from skipless.optimization.ranking import Goal
-from skipless.optimization.search import Candidate, Search
+from skipless.optimization.search import Search
 from skipless.progress import phase
 from skipless.reports.figures import add_distances, comparison_facts
 from skipless.reports.result import Result
@@ -136,7 +137,7 @@ def _train(
     train, blocks = replace(config.train, methods=(DEFAULT_METHOD,)), search.teacher.limited_to(start.proposal.changed)
     loader, task = TrainLoader.of(splits.train, train, mirrors), search.allowance.task
     context = SearchContext(blocks, task, train, search.constraints, False, loader, splits.val, search.run, cluster)
-    student = Student(context, 1.0, GivenStart(start.title, start.key, start.plan, start.network))
+    student = Student(context, 1.0, GivenStart(start.title, start.key(), start.plan, start.network))
     with cluster.launched():
         student.fit(1.0, Elapsed())
     search.add_trained(start, network := student.best(), weights_digest(network))
@@ -195,13 +196,16 @@ class _Delivery:
         """The file for the chip, run by its own runtime, is compared with the teacher on the test inputs."""
         (before, after), bench = self.measured, self.search.bench
         files, facts = {bundle.ONNX_FILE: after.onnx.content, bundle.INT8_FILE: after.int8}, dict[str, Any]()
+        kind, delivered = "INT8", Session(after.int8).logits
         if before.sweep is not None and after.sweep is not None:
-            from skipless.deploy.tflite import to_tflite  # Needs the extra `npu`.
+            from skipless.deploy.interpreter import LiteSession  # Needs the extra `npu`.
+            from skipless.deploy.tflite import to_tflite
             from skipless.deploy.tflite_check import check_tflite
             from skipless.targets.sweep import npu_facts
 
             tflite = to_tflite(after.int8, after.sweep.split_pools)
             facts = check_tflite(tflite, after.int8, bench.calibration[: TFLITE_CHECKS // 2])
+            kind, delivered = "TFLite", LiteSession(tflite.content, output_orders=tflite.output_orders).logits
             sweeps = {"teacher": before.sweep.facts(), "result": after.sweep.facts()}
             forms = {name: {"exported": each, "best": each, "rewritten": None} for name, each in sweeps.items()}
             report["npu"] = npu_facts(self.target) | forms | {"tflite": facts}
@@ -209,9 +213,9 @@ class _Delivery:
             files[bundle.TEACHER_TFLITE_FILE] = to_tflite(before.int8, before.sweep.split_pools).content
         if not len(splits.test):
             return files
-        kind, runners = "TFLite" if after.sweep else "INT8", [Session(before.onnx.content), bench.runner(after.int8)]
-        runners += [bench.runner(before.int8)] * ("fidelity" in report)
-        (wanted, got, *usual), labels = outputs_of([runner.logits for runner in runners], splits.test)
+        runners = [Session(before.onnx.content).logits, delivered]
+        runners += [bench.runner(before.int8).logits] if "fidelity" in report else []
+        (wanted, got, *usual), labels = outputs_of(runners, splits.test)
         if usual:
             add_distances(report, wanted, {kind: got, "original": usual[0]})
         elif after.sweep:

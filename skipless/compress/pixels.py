@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skipless.compress.calibration import STORED
-from skipless.nn.convs import pair
+from skipless.nn.convs import margins_of, pair
 
 
 class Pixels:
@@ -25,7 +25,7 @@ class Pixels:
         kernel, stride, dilation = ((1, 1),) * 3
         if conv is not None:
             kernel, stride, dilation = map(pair, (conv.kernel_size, conv.stride, conv.dilation))
-            if any(padding := conv._reversed_padding_repeated_twice):
+            if any(padding := margins_of(conv)):
                 maps = F.pad(maps, padding, conv.padding_mode.replace("zeros", "constant"))
         chosen = self.chosen[number].to(maps.device)[:, None, None]
         width = math.ceil((maps.shape[3] - dilation[1] * (kernel[1] - 1)) / stride[1])

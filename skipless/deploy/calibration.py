@@ -16,7 +16,7 @@ from skipless.deploy.runtime import Session
 
 ROWS = 3072  # Patches for each layer.
 MOST_FEATURES = 576  # Correlations are kept within runs of so many of a filter's weights.
-BATCH_VALUES = 600_000  # In the inputs whose tensors are all held at once.
+BATCH_VALUES = 300_000  # In the inputs whose tensors are all held at once.
 
 
 @dataclass

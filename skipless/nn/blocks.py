@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from skipless.nn.convs import bias_of, conv_with, folded
+from skipless.nn.convs import bias_of, conv_with, folded, trimmed
 from skipless.nn.folding import Foldable
 from skipless.nn.nonlinearities import DynamicOp, Nonlinearity, layers_of
 from skipless.nn.norms import Norm, affine_of
@@ -85,6 +85,13 @@ class ResidualBlock(nn.Module):
     @property
     def nonlinearities(self) -> list[Nonlinearity]:
         return [None if isinstance(nonlinearity, nn.Identity) else nonlinearity for nonlinearity in self.between]
+
+    def trim(self) -> None:
+        """Give the first strided convolution back its own kernel, if it was read as a larger, centred one."""
+        for level, conv in enumerate(self.convs[:-1]):
+            if conv.stride != (1, 1):
+                self.branch[level] = trimmed(conv, self.input_size)
+                return
 
     def preactivations(self, x: Tensor, past: tuple[type[DynamicOp], ...] = ()) -> list[Tensor]:
         """Each convolution's output, after the ops of the kinds in `past` that follow it at once; then the sum."""

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from skipless.optimization.forecast import Candidate
 from skipless.optimization.paying import needs
-from skipless.optimization.search import Candidate, Search
+from skipless.optimization.search import Search
 
 
 def account(search: Search, best: Candidate) -> dict[str, Any]:
@@ -14,19 +15,21 @@ def account(search: Search, best: Candidate) -> dict[str, Any]:
         return {
             "title": candidate.title,
             "skips_removed": proposal.removed,
-            "blocks_narrowed": len(proposal.changed) - proposal.removed,
-            "weight_levels": candidate.coarseness.levels,
+            "blocks_narrowed": proposal.narrowed,
+            "weight_levels": candidate.option.coarseness.levels,
             "gelu": candidate.has_gelu,
             **{name: getattr(point, name) for name in ("sram_kib", "cycles", "flash_kib")},
             "loss": search.allowance.loss(point.strain),
             "within_limit": point.strain <= 1,
             "confirmed": candidate.measured is not None,
-            "estimate": asdict(candidate.estimate),
+            "estimate": asdict(candidate.option.estimate),
         }
 
-    keeping = [each for each in search.candidates if each.measured and not each.proposal.removed]
-    none_fits = all(search.goal.excess(search.point(each)) > 1 for each in keeping)
-    roles = {"original": search.original, "rival": search.best(keeping, none_fits), "delivered": best}
+    keeping = [each for each in search.candidates if not each.proposal.removed]
+    excess = {each: search.goal.excess(search.point(each)) for each in keeping}
+    fitting = [each for each in keeping if each.measured and excess[each] <= 1]
+    rival = search.best(fitting) if fitting else min(keeping, key=excess.__getitem__)
+    roles = {"original": search.original, "rival": rival, "delivered": best}
     return {
         "minimize": "cycles" if search.goal.fastest else "sram",
         "allowed_loss": search.allowance.loss(1),

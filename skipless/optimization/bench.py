@@ -1,8 +1,9 @@
 """Measuring a network as it would be delivered: its INT8 file, by the target's compiler and on held-out inputs."""
 
+import gc
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -18,11 +19,11 @@ from skipless.deploy.runtime import Session
 from skipless.deploy.structure import read_structure
 from skipless.deploy.substitutes import with_prelu_as_relu
 from skipless.memory import release_memory
-from skipless.nn.modes import as_rows, evaluating, tensors_in
+from skipless.nn.modes import evaluating, tensors_in
 from skipless.targets.target import Target
 from skipless.targets.vela import Sweep
 from skipless.training.checkpoint import Checkpoint
-from skipless.training.hardware import best_device, outputs_of, to_device
+from skipless.training.hardware import best_device, logits_of, outputs_of, to_device
 
 FEWEST_WEIGHTS = 4096  # A smaller layer keeps its precision.
 
@@ -37,6 +38,10 @@ class Coarseness:
     @property
     def bits_saved(self) -> float:
         return math.log2(127 / self.levels)
+
+    @property
+    def everywhere(self) -> bool:
+        return self.pixels == math.inf
 
     def levels_in(self, content: bytes) -> dict[str, int]:
         if self.levels == 127:
@@ -80,20 +85,19 @@ class Bench:
 
     @cached_property
     def teacher_outputs(self) -> list[Tensor]:
-        return self.float_outputs(self.teacher)
+        return self.outputs_of(self.teacher)
 
-    def float_outputs(self, network: nn.Module) -> list[Tensor]:
-        with evaluating(to_device(network)):
-            return self._outputs(lambda x: as_rows(network(x.to(best_device())), len(x)).cpu())
+    def outputs_of(self, network: nn.Module) -> list[Tensor]:
+        return self._parts(logits_of(network, self.held_out)[0])
 
-    def runner(self, int8: bytes, split_pools: bool = False) -> Session:
-        """What runs the file that would be delivered."""
+    def runner(self, int8: bytes) -> Session:
+        """The runtime of the target's files."""
         if self.target.vela is None:
             return Session(int8)
         from skipless.deploy.interpreter import LiteSession  # Needs the extra `npu`.
         from skipless.deploy.tflite import to_tflite
 
-        tflite = to_tflite(int8, split_pools)
+        tflite = to_tflite(int8)
         return LiteSession(tflite.content, output_orders=tflite.output_orders)  # type: ignore[return-value]
 
     def quantised(self, onnx: Exported, coarseness: Coarseness, kept: Checkpoint) -> bytes:
@@ -104,25 +108,28 @@ class Bench:
             made = best_quantised(content, self.calibration, self.target.symmetric_int8, levels, self.headroom)
             kept.notes["int8"] = torch.frombuffer(bytearray(made.content), dtype=torch.uint8)
             kept.save()
+            gc.collect()
         return kept.notes["int8"].numpy().tobytes()
 
     def int8_outputs(self, int8: bytes) -> list[Tensor]:
-        return self._outputs(self.runner(int8).logits)
+        return self._parts(outputs_of([self.runner(int8).logits], self.held_out)[0][0])
 
     def measure(self, onnx: Exported, coarseness: Coarseness, kept: Checkpoint) -> Measured:
+        gc.collect()  # The exporter leaves a copy of the network in cycles.
+        release_memory()
         int8 = self.quantised(onnx, coarseness, kept)
-        cost = read_structure(int8).cost
-        measured = Measured(onnx, int8, None, cost.peak_activations / 1024, cost.macs, cost.parameters / 1024, [])
-        if self.target.vela is not None:
+        if self.target.vela is None:
+            sweep, cost = None, read_structure(int8).cost
+            figures = cost.peak_activations / 1024, cost.macs, cost.parameters / 1024
+        else:
             from skipless.targets.sweep import best_builds  # Needs the extra `npu`.
 
             build = (sweep := best_builds(int8, self.target, self.fastest)).chosen
-            measured = Measured(onnx, int8, sweep, build.sram_kib, build.cycles, build.flash_kib, [])
+            figures = build.sram_kib, build.cycles, build.flash_kib
         release_memory()
-        return replace(measured, outputs=self.int8_outputs(int8))
+        return Measured(onnx, int8, sweep, *figures, self.int8_outputs(int8))
 
-    def _outputs(self, function: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        (rows,), _ = outputs_of([function], self.held_out)
+    def _parts(self, rows: Tensor) -> list[Tensor]:
         parts = rows.split([shape.numel() for shape in self.shapes], 1)
         return [
             part.reshape(len(rows), *shape[shape[:1] == (1,) :]) for part, shape in zip(parts, self.shapes, strict=True)

@@ -10,19 +10,15 @@ SLOW_SUM = 0.2  # Of a block's cycles.
 MARGIN = 0.9  # Below a limit, as the compiler may need more than the estimate.
 
 
-def without_skips(model: CostModel, paths: list[str]) -> list[BlockPlan]:
-    """These blocks with their own layers and no shortcut, which is about the least that they can cost."""
-    own = (model.unchanged(path) for path in model.teacher.nodes if path in paths)
-    return [BlockPlan(each.paths, each.widths, each.groups) for each in own]
-
-
 def needs(model: CostModel) -> dict[str, float]:
     """In KiB, of each block as it is."""
     return {path: model.need(path, layers) for path, layers in model.whole.items()}
 
 
 def least_kib(model: CostModel) -> float:
-    return model.estimate(without_skips(model, list(model.teacher.nodes))).sram_kib
+    """With every block's own layers and no shortcut."""
+    own = map(model.unchanged, model.teacher.nodes)
+    return model.estimate([BlockPlan(each.paths, each.widths, each.groups) for each in own]).sram_kib
 
 
 def paying_blocks(model: CostModel, goal: Goal) -> tuple[list[str], float]:

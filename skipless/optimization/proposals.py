@@ -43,7 +43,12 @@ class Proposal:
     @property
     def removed(self) -> int:
         """How many skips go."""
-        return len(self.changed) - sum(block_plan.keeps_skip for block_plan in self.plan)
+        return len(self.changed) - self.narrowed
+
+    @property
+    def narrowed(self) -> int:
+        """How many blocks change and keep their skips."""
+        return sum(block_plan.keeps_skip for block_plan in self.plan)
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,8 @@ def extract_blocks(teacher: nn.Module, example: Tensor, may_be_plain: bool = Fal
         original = trace(model := fold_branches(model, original, probe), probe, leaves)
     reading = read_regions(original, probe, scope)
     model, origins = _isolate_blocks(model, original, reading, probe, scope)
+    for block in origins if scope.optional else ():  # The training methods need centred kernels.
+        block.trim()
     model.eval().requires_grad_(False)
     if relative_error(model(probe.clone()), expected) > EXACT:
         raise InputError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from skipless.nn.convs import bias_of, pair
+from skipless.nn.convs import UnevenConv2d, bias_of, pair
 from skipless.nn.nonlinearities import DynamicOp, carry_rule, compose
 
 Pair = tuple[int, int]
@@ -87,7 +87,10 @@ def term_of(source: Value, weight: Tensor, bias: Tensor | None, groups: int, win
 
 def conv_term(source: Value, conv: nn.Conv2d) -> Term:
     window = Window(pair(conv.stride), pair(conv.dilation), None if conv.kernel_size == (1, 1) else conv.padding_mode)
-    return term_of(source, conv.weight, bias_of(conv), conv.groups, window)
+    weight = conv.weight
+    if isinstance(conv, UnevenConv2d):
+        weight, _ = centred_kernel(weight, (1, 1), (-conv.margins[2], -conv.margins[0]))
+    return term_of(source, weight, bias_of(conv), conv.groups, window)
 
 
 def centred_kernel(weight: Tensor, dilation: Pair, offsets: Pair) -> tuple[Tensor, Pair]:

@@ -14,6 +14,7 @@ from skipless.targets.vela import Sweep, compile_with_vela
 
 WORTHWHILE = 0.95  # A rewrite must lower the least SRAM to this share.
 AS_FAST = 1.001  # No memory is spent on a smaller gain.
+OVERSHOT = 0.98  # Of a budget that a build has just missed, for the next.
 BUDGETS_BETWEEN = 3
 AMPLE_KIB = 64 * 1024
 
@@ -60,8 +61,11 @@ def best_builds(content: bytes, target: Target, fastest: bool) -> Sweep:
         firsts = dict(zip(forms, builds, strict=True))
     enough = limit if fastest else min(build.sram_kib for build in firsts.values()) / WORTHWHILE
     split = min(forms, key=lambda form: (max(enough, firsts[form].sram_kib), firsts[form].cycles))
-    second = compile_with_vela(files[split], settings, None if fastest else min(limit, firsts[split].sram_kib))
-    points = sorted([firsts[split], second], key=lambda point: (point.sram_kib, point.cycles))
+    points = [first := firsts[split]]
+    points.append(compile_with_vela(files[split], settings, None if fastest else min(limit, first.sram_kib)))
+    if fastest and limit < first.sram_kib < limit / WORTHWHILE:  # Placing the tensors can take more than was planned.
+        points.append(compile_with_vela(files[split], settings, OVERSHOT * limit**2 / first.sram_kib))
+    points.sort(key=lambda point: (point.sram_kib, point.cycles))
     room = max(limit if fastest else min(limit, points[0].sram_kib / WORTHWHILE), points[0].sram_kib)
     return Sweep(
         split, points, min((point for point in points if point.sram_kib <= room), key=lambda point: point.cycles)
