@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from skipless.config import Config
 from skipless.errors import InputError, LimitMissed
+from skipless.paths import check_named
 from skipless.progress import log
 from skipless.reports.headline import summary_lines
 from skipless.reports.result import Result
@@ -105,7 +106,7 @@ def distill(
 
     Without `data` the result is exact, and bigger. With `epochs=0` it is what the command `skipless convert` gives.
     """
-    config = _config("distill", teacher, example, options, DistillOptions)
+    config = _config("distill", teacher, data, example, options, DistillOptions)
     from skipless.commands.distill import distill
 
     _announce((result := distill(config, data)).report)
@@ -119,7 +120,7 @@ def optimize(
 
     It takes no gradient steps unless it is given `time`. Without `data` its accuracy is unverified.
     """
-    config = _config("optimize", model, example, options, OptimizeOptions)
+    config = _config("optimize", model, data, example, options, OptimizeOptions)
     from skipless.commands.optimize import optimize
 
     _announce((result := optimize(config, data)).report)
@@ -128,7 +129,7 @@ def optimize(
 
 def train(model: Model, data: Data, *, example: Tensor | None = None, **options: Unpack[TrainOptions]) -> Result:
     """Train with no teacher. With a `method` that removes the skips the result is plain; with none it can teach."""
-    config = _config("train", model, example, options, TrainOptions)
+    config = _config("train", model, data, example, options, TrainOptions)
     from skipless.commands.train import train
 
     _announce((result := train(config, data)).report)
@@ -142,7 +143,7 @@ def export(
 
     A run's folder brings its own data and limits, and gets the files unless there is an `out`. Other models need `out`.
     """
-    config = _config("export", model, example, options, ExportOptions)
+    config = _config("export", model, data, example, options, ExportOptions)
     from skipless.commands.export import export
 
     _announce(facts := export(config, data))
@@ -156,7 +157,7 @@ def inspect(
 
     With `target`, show where the peak of SRAM is, and which skips would pay.
     """
-    config = _config("inspect", model, example, options, InspectOptions)
+    config = _config("inspect", model, data, example, options, InspectOptions)
     from skipless.commands.inspect import inspect
 
     return inspect(config, data)
@@ -202,13 +203,15 @@ def report(
     With `out`, the report is also written to that folder as a page and as JSON.
     """
     config = Config.read(str(path), {"target": target, "input_size": input_size, "out": out, "outputs": outputs})
+    config.with_paths_checked()
+    check_named(baseline and str(baseline))
     from skipless.commands.report import report
 
     return report(config, None if baseline is None else Path(baseline))
 
 
-def _config(command: str, model: Model, example: Tensor | None, options: Any, known: Any) -> Config:
-    config = Config.read(model, options, command, known.__annotations__)
+def _config(command: str, model: Model, data: Any, example: Tensor | None, options: Any, known: Any) -> Config:
+    config = Config.read(model, options, command, known.__annotations__).with_paths_checked(data)
     if example is None:
         return config
     if len(shape := tuple(getattr(example, "shape", ()))) != 4 or "input_size" in config.given:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from skipless.catalogue import CATALOGUE
 from skipless.errors import InputError, check_options, name_list
+from skipless.paths import check_data, check_named, check_weights, target_file
 
 if TYPE_CHECKING:
     from torch import nn
@@ -236,7 +237,7 @@ class DeviceConfig:
 class ExportConfig:
     int8: bool = _option(False, "Also make model.int8.onnx, calibrated on training images.")
     target: str | None = _option(
-        None, "ethos-u55-128, ethos-u65-256, ethos-u85-256, rknn, tensorrt, generic or a YAML file.", str
+        None, "ethos-u55-128, ethos-u65-256, ethos-u85-256, rk3588, rknn, tensorrt, generic or a YAML file.", str
     )
     opset: int | None = _option(None, "The ONNX opset, 11 to 20.", operator.index, "13")
     input: str = _option(
@@ -302,3 +303,13 @@ class Config:
             if len(both := [f"`{name}`" for name in names if given.get(name, False) is not False]) > 1:
                 raise InputError(f"{' and '.join(both)} exclude each other. Give one of them.")
         return cls(**{group: kind(**values[group]) for group, kind in GROUPS.items()}, given=frozenset(given))
+
+    def with_paths_checked(self, data: Any = None) -> Config:
+        check_named(self.model.source)
+        check_named(self.budget.metric)
+        check_data(data)
+        if self.model.weights is not None:
+            check_weights(self.model.weights)
+        if self.export.target is not None:
+            target_file(self.export.target)
+        return self

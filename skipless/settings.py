@@ -8,6 +8,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from skipless.errors import InputError, did_you_mean, first_line, name_list
+from skipless.paths import check_file
 
 LARGEST_FILE = 256 * 1024
 DEEPEST, MOST_VALUES = 20, 100_000
@@ -20,10 +21,7 @@ class Section(BaseModel):
 class SettingsFile:
     def __init__(self, path: Path, kind: str, version: int) -> None:
         self.path = path
-        if not path.is_file():
-            raise InputError(
-                f"The {kind} {path} {'is a folder' if path.exists() else 'does not exist'}. Give a YAML file."
-            )
+        check_file(path, f"the {kind} as a YAML file")
         if path.stat().st_size > LARGEST_FILE:
             raise InputError(f"{path} is over {LARGEST_FILE >> 10} KiB, so it is no {kind}. Give a YAML file.")
         content = path.read_bytes()

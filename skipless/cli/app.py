@@ -22,6 +22,7 @@ from skipless.cli.terminal import showing_progress
 from skipless.config import NUMBERED, Config
 from skipless.errors import option_spelling
 from skipless.interrupts import interrupt
+from skipless.paths import check_file, check_named
 
 WRONG_INPUT, LIMIT_MISSED = 2, 3
 MODEL = (
@@ -67,7 +68,7 @@ def inspect(model: Model, data: Data = None, as_json: Json = False, **options: A
 @with_options(api.OptimizeOptions.__annotations__)
 def optimize(model: Model, data: Data = None, as_json: Json = False, **options: Any) -> None:
     """Fit a trained network to the chip --target, as INT8, and remove only the skips that pay."""
-    config = _numbered(model, options)
+    config = _numbered(model, data, options)
     from skipless.commands.optimize import optimize
 
     _finish(optimize(config, data).report, as_json, views.show_report)
@@ -77,7 +78,7 @@ def optimize(model: Model, data: Data = None, as_json: Json = False, **options: 
 @with_options(api.ConvertOptions.__annotations__)
 def convert(model: Model, data: Data = None, as_json: Json = False, **options: Any) -> None:
     """Make a trained residual network plain with no training: narrowed on --data, or else exact and bigger."""
-    config = _numbered(model, options | {"epochs": 0})
+    config = _numbered(model, data, options | {"epochs": 0})
     from skipless.commands.distill import distill
 
     _finish(distill(config, data, "convert").report, as_json, views.show_report)
@@ -89,7 +90,7 @@ def distill(
     teacher: Annotated[str, Option(help=MODEL)], data: Data = None, as_json: Json = False, **options: Any
 ) -> None:
     """Make a trained residual network plain, and train it. Without --data the result is exact, and bigger."""
-    config = _numbered(teacher, options)
+    config = _numbered(teacher, data, options)
     from skipless.commands.distill import distill
 
     _finish(distill(config, data).report, as_json, views.show_report)
@@ -104,7 +105,7 @@ def train(
     **options: Any,
 ) -> None:
     """Train without a teacher: a --method that removes the skips gives a plain result, and none gives a teacher."""
-    config = _numbered(model, options)
+    config = _numbered(model, data, options)
     from skipless.commands.train import train
 
     _finish(train(config, data).report, as_json, views.show_report)
@@ -120,7 +121,8 @@ def compare(
     **options: Any,
 ) -> None:
     """Compare methods over seeds, on the same images for equal steps or equal time. Options override the recipe."""
-    config = _numbered(recipe.stem, options)
+    config = _numbered(recipe.stem, data, options)
+    check_file(recipe, "the recipe as a YAML file")
     from skipless.benchmark.compare import compare_methods
 
     _finish(compare_methods(recipe, config, data, small), as_json, views.show_results)
@@ -130,7 +132,7 @@ def compare(
 @with_options(api.ExportOptions.__annotations__)
 def export(model: Model, data: Data = None, as_json: Json = False, **options: Any) -> None:
     """Write a network as it is for a chip's tool chain. A run's folder brings its data and limits, and is the --out."""
-    config = _numbered(model, options)
+    config = _numbered(model, data, options)
     from skipless.commands.export import export
 
     _finish(export(config, data), as_json, views.show_report)
@@ -145,15 +147,16 @@ def report(
     **options: Any,
 ) -> None:
     """Show what a model file costs, and what removing its skips would gain."""
-    config = _numbered(file, options)
+    config = _numbered(file, None, options)
+    check_named(baseline and str(baseline))
     from skipless.commands.report import report
 
     _finish(report(config, baseline), as_json, views.show_report)
 
 
-def _numbered(model: str | Path, options: dict[str, Any]) -> Config:
+def _numbered(model: str | Path, data: str | None, options: dict[str, Any]) -> Config:
     """A command always writes its files."""
-    return Config.read(model, options | {"out": options["out"] or NUMBERED})
+    return Config.read(model, options | {"out": options["out"] or NUMBERED}).with_paths_checked(data)
 
 
 def _finish[R: Mapping[str, Any]](result: R, as_json: bool, show: Callable[[R], None]) -> None:

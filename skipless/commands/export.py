@@ -37,8 +37,8 @@ WRITTEN = (bundle.ONNX_FILE, *DERIVED, bundle.FOLDER, REPORT_FILE, PAGE_FILE)
 def export(config: Config, data: Any) -> Report:
     """The report, with the main file's facts on top."""
     exporter, model = Exporter.of(config.export, config.budget.max_sram), config.model.source
-    if config.budget.max_sram is not None and not (exporter.target and exporter.target.vela):
-        raise InputError("In export, `max_sram` is what Vela compiles for. Add an Ethos-U `target`, or drop it.")
+    if config.budget.max_sram is not None and not (exporter.target and exporter.target.has_compiler):
+        raise InputError("In export, `max_sram` is for a compiler. Add a `target` that has one, or drop it.")
     is_run = (
         isinstance(model, str) and (Path(model).is_dir() or ("/" in model and ":" not in model)) and not is_file(model)
     )

@@ -18,6 +18,7 @@ from skipless.deploy.runtime import Session
 from skipless.errors import InputError
 from skipless.reports.figures import add_distances, comparison_facts, has_accuracy, latency_facts
 from skipless.reports.schema import Int8Facts, Report, Role
+from skipless.targets import rockchip
 from skipless.targets.target import Target, fit_of, open_target
 from skipless.targets.vela import compile_with_vela
 from skipless.tasks import compare
@@ -38,9 +39,11 @@ class Exporter:
     def of(cls, config: ExportConfig, max_sram: float | None = None) -> Exporter:
         int8, opset, camera = config.int8, config.opset, config.input == CAMERA
         chip = None if config.target is None else open_target(config.target).within(max_sram)
-        int8, ceiling = int8 or bool(chip and chip.vela), OPSETS[-1] if chip is None else chip.opset
+        int8, ceiling = int8 or bool(chip and chip.has_compiler), OPSETS[-1] if chip is None else chip.opset
         opset = min(DEFAULT_OPSET, ceiling) if opset is None else opset
         check_opset(opset)
+        if camera and chip and chip.rknn:
+            raise InputError(f"rknn-toolkit2 chooses the type and layout of {chip.name}'s input itself. Drop `input`.")
         if chip is not None and opset > ceiling:
             raise InputError(f"{chip.name} takes opsets up to {ceiling}, not {opset}. Give a lower `opset`.")
         if int8 and opset < quantise.OLDEST_OPSET:
@@ -55,6 +58,12 @@ class Exporter:
         return self.target is not None and self.target.symmetric_int8
 
     def to_onnx(self, classifier: Classifier) -> Exported:
+        if self.camera and classifier.interface:
+            raise InputError("The files made from a model file keep its input. Drop `input`.")
+        if self.camera and not classifier.preprocessing.known:
+            raise InputError(
+                "The model's normalisation is not known, so it cannot go into the file. Give `mean` and `std`."
+            )
         return to_onnx(classifier.model, classifier.preprocessing.example(), self.opset, classifier.about())
 
     def dry_run(self, content: bytes, compiling: bool = True) -> None:
@@ -69,6 +78,8 @@ class Exporter:
             check_tflite(tflite := to_tflite(int8), int8, Session(content).noise_to_run())
             if compiling:
                 compile_with_vela(tflite.content, self.target.vela, None)
+        if self.target is not None and self.target.rknn is not None and compiling:
+            rockchip.build(int8, self.target.rknn)
 
     def export(
         self, report: Report, floats: dict[Role, bytes], splits: Splits | None, known: Sequence[Tensor] = ()
@@ -77,12 +88,6 @@ class Exporter:
 
         `known` are the logits of the `floats` on the validation images, if the caller has them.
         """
-        if self.camera and Session(floats["result"]).interface:
-            raise InputError("The files made from a model file keep its input. Drop `input`.")
-        if self.camera and report["preprocessing"]["mean"] is None:
-            raise InputError(
-                "The model's normalisation is not known, so it cannot go into the file. Give `mean` and `std`."
-            )
         files, compiled = {bundle.ONNX_FILE: floats["result"]}, {}
         if self.int8:
             assert splits is not None
@@ -101,6 +106,9 @@ class Exporter:
             files[bundle.INT8_FILE] = int8["result"]
             if self.target is not None and self.target.vela is not None:
                 compiled = self._compile(report, int8, inputs[:TFLITE_CHECKS], splits.test, logits[0])
+            if self.target is not None and self.target.rknn is not None:
+                report["npu"], built = rockchip.compile_all(int8, self.target.rknn, inputs[:TFLITE_CHECKS])
+                compiled = {bundle.RKNN_FILE: built}
         if self.camera:
             files = {name: _checked_camera(content, report["preprocessing"]) for name, content in files.items()}
         if self.target is not None:
@@ -114,19 +122,19 @@ class Exporter:
         """The TFLite files, before and after Vela. `reference` are the logits that `max_drop` is measured from."""
         from skipless.deploy.interpreter import LiteSession  # Needs the extra `npu`.
         from skipless.deploy.tflite import to_tflite
-        from skipless.deploy.tflite_check import check_tflite
+        from skipless.deploy.tflite_check import tflite_facts
         from skipless.targets.sweep import compile_all
 
         assert self.target is not None and self.target.vela is not None
         report["npu"], best = compile_all(int8, self.target)
         tflite, compiled = to_tflite(int8["result"], best.split_pools), best.chosen
-        (logits,), labels = outputs_of([LiteSession(tflite.content, False, tflite.output_orders).logits], images)
+        (logits,), labels = outputs_of([LiteSession(tflite.content, output_orders=tflite.output_orders).logits], images)
         if self.camera:
             normalisation = report["preprocessing"]["mean"], report["preprocessing"]["std"]
             tflite = to_tflite(int8["result"], best.split_pools, normalisation)
             compiled = compile_with_vela(tflite.content, self.target.vela, compiled.budget_kib)
             report["npu"]["result"]["best"] |= {"chosen": compiled.facts()}
-        report["npu"]["tflite"] = check_tflite(tflite, int8["result"], inputs)
+        report["npu"]["tflite"] = tflite_facts(tflite, int8["result"], inputs)
         if has_accuracy(report):
             report["npu"]["tflite"]["comparison"] = comparison_facts(compare(reference, logits, labels))
         add_distances(report, reference, {"TFLite": logits})

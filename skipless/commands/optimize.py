@@ -35,6 +35,7 @@ from skipless.rewrite.block_graph import extract_blocks
 from skipless.rewrite.scope import Scope
 from skipless.serialization.manifest import describe
 from skipless.student import GivenStart, SearchContext, Student
+from skipless.targets import rockchip
 from skipless.targets.limits import TargetLimits
 from skipless.targets.target import Target, fit_of
 from skipless.tasks import Allowance, compare, task_for
@@ -197,17 +198,19 @@ class _Delivery:
         (before, after), bench = self.measured, self.search.bench
         files, facts = {bundle.ONNX_FILE: after.onnx.content, bundle.INT8_FILE: after.int8}, dict[str, Any]()
         kind, delivered = "INT8", Session(after.int8).logits
-        if before.sweep is not None and after.sweep is not None:
+        inputs = bench.calibration[: TFLITE_CHECKS // 2]
+        if self.target.rknn is not None:
+            int8 = {"teacher": before.int8, "result": after.int8}
+            report["npu"], files[bundle.RKNN_FILE] = rockchip.compile_all(int8, self.target.rknn, inputs)
+        elif before.sweep is not None and after.sweep is not None:
             from skipless.deploy.interpreter import LiteSession  # Needs the extra `npu`.
             from skipless.deploy.tflite import to_tflite
-            from skipless.deploy.tflite_check import check_tflite
+            from skipless.deploy.tflite_check import tflite_facts
             from skipless.targets.sweep import npu_facts
 
-            tflite = to_tflite(after.int8, after.sweep.split_pools)
-            facts = check_tflite(tflite, after.int8, bench.calibration[: TFLITE_CHECKS // 2])
+            facts = tflite_facts(tflite := to_tflite(after.int8, after.sweep.split_pools), after.int8, inputs)
             kind, delivered = "TFLite", LiteSession(tflite.content, output_orders=tflite.output_orders).logits
-            sweeps = {"teacher": before.sweep.facts(), "result": after.sweep.facts()}
-            forms = {name: {"exported": each, "best": each, "rewritten": None} for name, each in sweeps.items()}
+            forms = {"teacher": before.sweep.as_only_form(), "result": after.sweep.as_only_form()}
             report["npu"] = npu_facts(self.target) | forms | {"tflite": facts}
             files |= {bundle.TFLITE_FILE: tflite.content, bundle.VELA_FILE: after.sweep.chosen.content}
             files[bundle.TEACHER_TFLITE_FILE] = to_tflite(before.int8, before.sweep.split_pools).content
@@ -218,7 +221,7 @@ class _Delivery:
         (wanted, got, *usual), labels = outputs_of(runners, splits.test)
         if usual:
             add_distances(report, wanted, {kind: got, "original": usual[0]})
-        elif after.sweep:
+        elif facts:
             facts["comparison"] = comparison_facts(compare(wanted, got, labels))
         else:
             report["int8"] = {"comparison": comparison_facts(compare(wanted, got, labels))}

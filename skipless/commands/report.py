@@ -18,6 +18,7 @@ from skipless.reports.figures import PAGE_FILE, REPORT_FILE, new_report
 from skipless.reports.page import page
 from skipless.reports.schema import Report, Role
 from skipless.reports.verdict import conclude
+from skipless.targets import rockchip
 from skipless.targets.target import fit_of, open_target
 
 
@@ -50,6 +51,9 @@ def report(config: Config, baseline: Path | None) -> Report:
         from skipless.targets.sweep import compile_all  # Needs the extra `npu`.
 
         facts["npu"] = compile_all({name: quantised_for_timing(content) for name, content in files.items()}, chip)[0]
+    if chip is not None and chip.rknn is not None:
+        int8 = {name: quantised_for_timing(content) for name, content in files.items()}
+        facts["npu"] = rockchip.compile_all(int8, chip.rknn)[0]
     conclude(facts)
     if out is not None:
         with locked(out := fresh_folder(f"{path.stem}-report") if out == NUMBERED else out):

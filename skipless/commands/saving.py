@@ -1,6 +1,7 @@
 """The end of a run: verifying the files that a user gets, and writing them."""
 
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +31,7 @@ from skipless.training.hardware import device_name, outputs_of
 from skipless.zoo.models import Classifier
 
 TEACHER_FILE = "teacher.onnx"
-DERIVED = (bundle.INT8_FILE, bundle.TFLITE_FILE, bundle.VELA_FILE)
+DERIVED = (bundle.INT8_FILE, bundle.TFLITE_FILE, bundle.VELA_FILE, bundle.RKNN_FILE)
 TITLES: dict[Role, str] = {"teacher": "Teacher", "result": "Result", "same_size": "Same size"}
 
 
@@ -94,20 +95,35 @@ def write_files(folder: Path, files: dict[str, bytes], report: Report, earlier: 
     again then stay.
     """
     kept, about = dict[str, bytes](), {"preprocessing": report["preprocessing"], "classes": report["classes"]}
-    for keys, names in ((("int8",), DERIVED[:1]), (("target", "npu"), DERIVED[1:])):
+    compiled = DERIVED[3:] if earlier.get("target", {}).get("rknn") else DERIVED[1:3]
+    for keys, names in ((("int8",), DERIVED[:1]), (("target", "npu"), compiled)):
         if keys[0] not in report and keys[-1] in earlier and all((folder / name).exists() for name in names):
             report.update({key: earlier[key] for key in keys})  # type: ignore[typeddict-item]
             kept |= {name: (folder / name).read_bytes() for name in names}
     report["folder"] = str(folder)
     conclude(report)
-    files = files | bundle.bundle(kept | files, about) | {PAGE_FILE: page(report), REPORT_FILE: as_json(report)}
+    files = (
+        files
+        | bundle.bundle(kept | files, about, _memories(report))
+        | {PAGE_FILE: page(report), REPORT_FILE: as_json(report)}
+    )
     # An export must leave a finished run finished, whenever it is stopped.
     outdated = [folder / REPORT_FILE, folder / PAGE_FILE] if MODEL_FILE in files else []
     for name in DERIVED:
         if name not in kept | files and (folder / name).exists():
             log.warning("%s no longer matches the run, and is removed. skipless export writes it again.", folder / name)
-            outdated += [folder / name, *folder.glob(f"{bundle.FOLDER}/{name}.*put.npy")]
+            outdated += [folder / name, *folder.glob(f"{bundle.FOLDER}/{name}.*put*.npy")]
+            if name == bundle.TFLITE_FILE:
+                firmware = folder / bundle.FOLDER / bundle.FIRMWARE_FOLDER
+                outdated += [*firmware.glob("model.h"), *firmware.glob("*put*.bin")]
     write_all({folder / name: content for name, content in files.items()}, outdated)
+
+
+def _memories(report: Report) -> dict[str, int]:
+    if "tflite" not in (npu := report.get("npu", {})):
+        return {}
+    sizes = {"npu_sram_bytes": math.ceil(1024 * npu["result"]["best"]["chosen"]["sram_kib"])}
+    return sizes | ({"micro_arena_bytes": arena} if (arena := npu["tflite"].get("micro_arena_bytes")) else {})
 
 
 def data_facts(source: DataSource, splits: Splits) -> DataFacts:

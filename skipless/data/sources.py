@@ -17,8 +17,8 @@ from skipless.data.listing import NOTHING, UNREADABLE, Arrays, Listing
 from skipless.data.shards import Shards
 from skipless.data.tensors import Tensors, read_npy, read_tensors
 from skipless.errors import InputError, first_line, name_list
+from skipless.paths import BUILT_IN_DATA, PARQUET, check_data
 
-PARQUET = ".parquet"
 TENSORS = "the data"  # The name of a source that has no path.
 
 
@@ -61,21 +61,14 @@ def find_data(data: Any) -> DataSource:
 
 
 def _named(name: str) -> DataSource:
-    root = Path(name).expanduser()
-    if root.is_dir():
+    check_data(name)
+    if (root := Path(name).expanduser()).is_dir():
         return _folder(root)
-    if root.is_file() and root.suffix.lower() == PARQUET:
+    if name in BUILT_IN_DATA:
+        return _digits() if name == "digits" else _cifar(name)
+    if root.suffix.lower() == PARQUET:
         return _parquet(root.parent, [root.name], name)
-    if root.is_file() and root.suffix.lower() == ".npy":
-        return DataSource(name, read_npy(root), mirrors=False)
-    if name == "digits":
-        return _digits()
-    if name in ("cifar10", "cifar100"):
-        return _cifar(name)
-    raise InputError(
-        f"The data folder {name} {'is a file' if root.exists() else 'does not exist'}. Give a folder of images or of "
-        "Parquet files, a .npy file, or one of the built-in sets digits, cifar10 and cifar100."
-    )
+    return DataSource(name, read_npy(root), mirrors=False)
 
 
 def _folder(root: Path) -> DataSource:

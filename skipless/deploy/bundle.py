@@ -15,7 +15,8 @@ from skipless.files import as_json
 FORMAT_VERSION = 1
 FOLDER = "handover"
 ONNX_FILE, INT8_FILE, TFLITE_FILE, VELA_FILE = "model.onnx", "model.int8.onnx", "model.tflite", "model_vela.tflite"
-TEACHER_TFLITE_FILE = "teacher.tflite"
+TEACHER_TFLITE_FILE, RKNN_FILE = "teacher.tflite", "model.rknn"
+FIRMWARE_FOLDER = "firmware"
 RUNNABLE = (ONNX_FILE, INT8_FILE, TFLITE_FILE)
 
 
@@ -32,8 +33,8 @@ def normalised(pixels: np.ndarray, preprocessing: Mapping[str, Any]) -> np.ndarr
     return Preprocessing.from_dict(dict(preprocessing)).normalise(planes).contiguous().numpy()
 
 
-def bundle(files: Mapping[str, bytes], about: Mapping[str, Any]) -> dict[str, bytes]:
-    """The bundle's own files, for those of `files` that can be run."""
+def bundle(files: Mapping[str, bytes], about: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, bytes]:
+    """The bundle's own files, for those of `files` that can be run. `sizes` are the memories that firmware needs."""
     preprocessing = about["preprocessing"]
     pixels = golden_pixels(preprocessing)
     arrays, models = {"pixels.npy": pixels}, {}
@@ -45,7 +46,12 @@ def bundle(files: Mapping[str, bytes], about: Mapping[str, Any]) -> dict[str, by
             facts |= {"dtype": values.dtype.name, "shape": values.shape, "golden": golden}
     description = {"format_version": FORMAT_VERSION, **about, "golden_pixels": "pixels.npy", "models": models}
     written = {name: _npy(values) for name, values in arrays.items()}
-    written["handover.json"] = as_json(description)
+    written["handover.json"] = as_json(description | dict(sizes))
+    if TFLITE_FILE in files:
+        from skipless.deploy.firmware import firmware_files  # Needs the extra `npu`.
+
+        firmware = firmware_files(files[TFLITE_FILE], arrays[f"{TFLITE_FILE}.input.npy"], preprocessing, sizes)
+        written |= {f"{FIRMWARE_FOLDER}/{name}": content for name, content in firmware.items()}
     return {f"{FOLDER}/{name}": content for name, content in written.items()}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,25 +11,29 @@ from torch import Tensor
 
 from skipless.deploy.layouts import Order, inverse, natural
 
+type Kernels = Literal["default", "kept", "reference"]
+_RESOLVERS = {
+    "default": OpResolverType.AUTO,  # XNNPACK's.
+    "kept": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,  # TFLite's own, with every tensor kept.
+    "reference": OpResolverType.BUILTIN_REF,
+}
+
 
 class LiteSession:
-    """With LiteRT's default options. With `keep_tensors`, by TFLite's own arithmetic and not XNNPACK's."""
-
-    def __init__(self, content: bytes, keep_tensors: bool = False, output_orders: Sequence[Order] = ()) -> None:
-        self.content, self.output_orders = content, output_orders
-        self.interpreter = self._opened(keep_tensors)
+    def __init__(self, content: bytes, kernels: Kernels = "default", output_orders: Sequence[Order] = ()) -> None:
+        self.content, self.kernels, self.output_orders = content, kernels, output_orders
+        self.interpreter = self._opened()
         self.input: dict[str, Any] = self.interpreter.get_input_details()[0]
         self.outputs: list[dict[str, Any]] = self.interpreter.get_output_details()
         self.output = self.outputs[0]
         self._interpreters = [self.interpreter]
 
-    def _opened(self, keep_tensors: bool = False) -> Interpreter:
-        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if keep_tensors else OpResolverType.AUTO
+    def _opened(self) -> Interpreter:
         interpreter = Interpreter(
             model_content=self.content,
             num_threads=1,
-            experimental_op_resolver_type=kernels,
-            experimental_preserve_all_tensors=keep_tensors,
+            experimental_op_resolver_type=_RESOLVERS[self.kernels],
+            experimental_preserve_all_tensors=self.kernels == "kept",
         )
         interpreter.allocate_tensors()
         return interpreter

@@ -16,6 +16,7 @@ from skipless.deploy.lowering import lower
 from skipless.deploy.quantise import OLDEST_OPSET
 from skipless.deploy.runtime import Session
 from skipless.errors import InputError, did_you_mean, first_line, name_list
+from skipless.paths import check_file
 
 LARGEST_MODEL = 2 * 1000**3  # Protobuf's own limit is just above.
 LARGEST_INPUT, LARGEST_TENSOR = 4 * 4096**2, 2**29
@@ -66,8 +67,7 @@ def _fold_too(node: Any) -> bool | None:
 
 
 def check_is_file(path: Path, kind: str) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} {'is a folder' if path.exists() else 'does not exist'}. Give {kind}.")
+    check_file(path, kind)
     _check_size(path, path.stat().st_size)
 
 

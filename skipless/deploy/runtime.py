@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -62,6 +62,12 @@ class Session:
     def each(self, inputs: Iterable[np.ndarray]) -> list[list[np.ndarray]]:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return list(pool.map(self.run, inputs))
+
+
+def cosine(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> float:
+    """Between two runtimes' outputs."""
+    a, b = (np.concatenate(each, None, dtype=np.float64) for each in (first, second))
+    return float((a @ b + 1e-30) / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-30))
 
 
 def require_npu_extra() -> None:

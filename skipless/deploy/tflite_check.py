@@ -14,11 +14,17 @@ from skipless.deploy.editing import editable, serialised
 from skipless.deploy.graphs import Graph, title
 from skipless.deploy.interpreter import LiteSession
 from skipless.deploy.layouts import inverse
-from skipless.deploy.runtime import Session
+from skipless.deploy.micro import arena_bytes
+from skipless.deploy.runtime import Session, cosine
 from skipless.deploy.tflite import TFLiteFile
 from skipless.errors import InputError, first_line
 
 MOST_STEPS = 2  # Of one layer's rounding.
+
+
+def tflite_facts(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) -> dict[str, Any]:
+    """For the report, of a file that is to be delivered."""
+    return check_tflite(tflite, int8, inputs) | {"micro_arena_bytes": arena_bytes(tflite.content)}
 
 
 def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) -> dict[str, Any]:
@@ -26,7 +32,7 @@ def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) 
     graph, whole = Graph(int8), Session(int8)
     layers, got, wanted = _in_layers(int8, list(tflite.counterparts)), [], []
     try:
-        lite = LiteSession(tflite.content, True, tflite.output_orders)
+        lite = LiteSession(tflite.content, "kept", tflite.output_orders)
     except (RuntimeError, ValueError) as error:
         raise InputError(f"LiteRT cannot run the TFLite file: {first_line(error)}. Use `target='generic'`.") from error
     for x in inputs:
@@ -49,9 +55,8 @@ def check_tflite(tflite: TFLiteFile, int8: bytes, inputs: Sequence[np.ndarray]) 
                     "use `target='generic'`."
                 )
     ours, theirs = (np.concatenate(each, None, dtype=np.float64) for each in (got, wanted))
-    cosine = float(((ours * theirs).sum() + 1e-30) / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-30))
     steps = round(np.abs(ours - theirs).max() / max(each["quantization"][0] for each in lite.outputs))
-    return {"images": len(inputs), "cosine": cosine, "largest_difference_steps": steps}
+    return {"images": len(inputs), "cosine": cosine(got, wanted), "largest_difference_steps": steps}
 
 
 def _in_layers(content: bytes, cuts: list[str]) -> Session:

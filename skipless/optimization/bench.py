@@ -20,8 +20,9 @@ from skipless.deploy.structure import read_structure
 from skipless.deploy.substitutes import with_prelu_as_relu
 from skipless.memory import release_memory
 from skipless.nn.modes import evaluating, tensors_in
+from skipless.targets import rockchip
+from skipless.targets.builds import Sweep
 from skipless.targets.target import Target
-from skipless.targets.vela import Sweep
 from skipless.training.checkpoint import Checkpoint
 from skipless.training.hardware import best_device, logits_of, outputs_of, to_device
 
@@ -118,16 +119,20 @@ class Bench:
         gc.collect()  # The exporter leaves a copy of the network in cycles.
         release_memory()
         int8 = self.quantised(onnx, coarseness, kept)
-        if self.target.vela is None:
-            sweep, cost = None, read_structure(int8).cost
+        if (sweep := self._compiled(int8)) is None:
+            cost = read_structure(int8).cost
             figures = cost.peak_activations / 1024, cost.macs, cost.parameters / 1024
         else:
-            from skipless.targets.sweep import best_builds  # Needs the extra `npu`.
-
-            build = (sweep := best_builds(int8, self.target, self.fastest)).chosen
-            figures = build.sram_kib, build.cycles, build.flash_kib
+            figures = sweep.chosen.sram_kib, sweep.chosen.cycles, sweep.chosen.flash_kib
         release_memory()
         return Measured(onnx, int8, sweep, *figures, self.int8_outputs(int8))
+
+    def _compiled(self, int8: bytes) -> Sweep | None:
+        if self.target.vela is None:
+            return self.target.rknn and rockchip.build(int8, self.target.rknn).sweep
+        from skipless.targets.sweep import best_builds  # Needs the extra `npu`.
+
+        return best_builds(int8, self.target, self.fastest)
 
     def _parts(self, rows: Tensor) -> list[Tensor]:
         parts = rows.split([shape.numel() for shape in self.shapes], 1)

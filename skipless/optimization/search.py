@@ -61,9 +61,9 @@ class Search:
         self._measure(original, onnx)
         measured = original.measured
         assert measured is not None
-        if measured.sweep is not None:
+        if bandwidth := measured.sweep and measured.sweep.chosen.weight_bytes_a_cycle:
             a_weight = 1024 * measured.flash_kib / self.teacher.cost.parameters
-            self.model.weights_a_cycle = measured.sweep.chosen.weight_bytes_a_cycle / min(1.0, a_weight)
+            self.model.weights_a_cycle = bandwidth / min(1.0, a_weight)
             original.option = self._option()
         self.goal = replace(self.goal, usual_cycles=measured.cycles, caution=self.allowance.caution)
         # The loss that an error of a given size causes, from INT8's own, enlarged until it shows.
@@ -72,7 +72,7 @@ class Search:
         strain_an_error = self._strain([own.lerp(y, 3) for own, y, _ in pairs]) / (9 * error + 1e-30)
         self.forecast = Forecast(original, strain_an_error, self.goal.fastest, self.goal.sram_kib)
         self.point = self.forecast.point
-        if measured.sweep is not None:
+        if bench.target.vela is not None:
             self._try_gelu()
             self._try_coarser_weights()
 

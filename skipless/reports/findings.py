@@ -78,9 +78,16 @@ def _hardware(report: Report) -> Iterator[str]:
         yield (
             f"{target['name']} pads channels to a multiple of {target['channel_step']}: {name_list(target['padded'])}."
         )
+    if arena := npu.get("tflite", {}).get("micro_arena_bytes"):
+        yield f"On a chip with no NPU, TFLite Micro needs an arena of {arena / 1024:,.0f} KiB for model.tflite."
+    if found := npu.get("simulated"):
+        yield (
+            f"In the simulator of {npu['compiler']}, the outputs for {found['images']} images have a cosine of "
+            f"{found['cosine']:.4f} with the INT8 ONNX file's."
+        )
     if npu.get("sram_is_cache"):
         yield "SRAM is only a cache in this memory mode. Weights and feature maps are in DRAM."
-    elif "teacher" in npu and "optimization" not in report:
+    elif "teacher" in npu and "optimization" not in report and not npu.get("one_build"):
         usual, best = (
             " → ".join(f"{npu[name][form]['least']['sram_kib']:,.0f}" for name in ("teacher", "result"))
             for form in ("exported", "best")

@@ -63,7 +63,19 @@ def ratios(report: Report) -> tuple[float, float]:
 
 
 def memory_kind(report: Report) -> str:
-    return "peak memory" if "npu" not in report else "DRAM" if report["npu"].get("sram_is_cache") else "SRAM"
+    if (npu := report.get("npu")) is None:
+        return "peak memory"
+    return "feature memory" if npu.get("one_build") else "DRAM" if npu.get("sram_is_cache") else "SRAM"
+
+
+def file_to_ship(report: Report) -> str:
+    return (
+        "model.int8.onnx"
+        if "npu" not in report
+        else "model.rknn"
+        if report["target"].get("rknn")
+        else "model_vela.tflite"
+    )
 
 
 def in_words(ratio: float, lower: str, higher: str, same: str) -> str:
@@ -79,6 +91,7 @@ def key_figures(report: Report) -> list[KeyFigure]:
         "SRAM": ("SRAM", "NPU time")
         if "optimization" in report
         else ("SRAM, smallest build", "NPU time, fastest build"),
+        "feature memory": ("Feature memory", "NPU time"),
         "DRAM": ("DRAM", "NPU time"),
         "peak memory": ("Peak memory in INT8", "CPU time"),
     }[kind]

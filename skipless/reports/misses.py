@@ -12,6 +12,8 @@ from skipless.reports.headline import delivered_distances
 from skipless.reports.schema import ComparisonFacts, Report
 from skipless.tasks import FAR, FIDELITY
 
+LEAST_COSINE = 0.9  # Rounding alone does not take two runtimes so far apart.
+
 
 class Miss(NamedTuple):
     what: str
@@ -140,9 +142,15 @@ def hardware_misses(report: Report) -> Iterator[Miss]:
         )
     if target and "npu" in report:
         chosen = report["npu"][target["checked"]]["best"]["chosen"]
+        compiler = report["npu"]["compiler"].partition(" ")[0]
+        if report["npu"].get("simulated", {}).get("cosine", 1) < LEAST_COSINE:
+            yield Miss(
+                f"in its simulator, {compiler}'s file does not compute what the INT8 file does",
+                "Do not ship it. Compile model.onnx with the toolkit's own quantiser.",
+            )
         if chosen["cpu_operators"]:
             yield Miss(
-                f"Vela leaves operators on the CPU: {name_list(chosen['cpu_operators'], 20)}",
+                f"{compiler} leaves operators on the CPU: {name_list(chosen['cpu_operators'], 20)}",
                 "Replace those layers in the model.",
             )
         if target["sram_kib"] and chosen["sram_kib"] > target["sram_kib"]:
@@ -150,5 +158,5 @@ def hardware_misses(report: Report) -> Iterator[Miss]:
             limit = "`max_sram` is" if asked else f"{target['name']} has"
             way_out = _lower_peak(report)
             yield Miss(
-                f"Vela needs {chosen['sram_kib']:,.1f} KiB of SRAM, and {limit} {target['sram_kib']:,g}", way_out
+                f"{compiler} needs {chosen['sram_kib']:,.1f} KiB of SRAM, and {limit} {target['sram_kib']:,g}", way_out
             )

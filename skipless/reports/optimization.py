@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from skipless.reports.headline import in_words, loss_in_words
+from skipless.reports.headline import in_words, loss_in_words, memory_kind
 from skipless.reports.schema import Report
 
 
@@ -22,7 +22,7 @@ def outcome(report: Report) -> str:
 
 
 def _against(own: dict[str, Any], other: dict[str, Any], report: Report) -> str:
-    kinds = ("SRAM", "cycles") if "npu" in report else ("peak memory", "MACs")
+    kinds = (memory_kind(report).replace("DRAM", "SRAM"), "cycles") if "npu" in report else ("peak memory", "MACs")
     memory = in_words(
         own["sram_kib"] / (other["sram_kib"] or 1), *(f"{word} {kinds[0]}" for word in ("less", "more", "the same"))
     )

@@ -3,7 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from skipless.reports import charts
-from skipless.reports.headline import key_figures, measured_on
+from skipless.reports.headline import key_figures, measured_on, memory_kind
 from skipless.reports.optimization import candidate_table
 from skipless.reports.schema import Report
 from skipless.reports.tables import cost_table, npu_table, utilisation_table
@@ -13,7 +13,7 @@ def page(report: Report) -> bytes:
     training = report.get("training", {})
     wanted = {
         charts.memory: True,
-        charts.sweep: "npu" in report and not (report["npu"].get("sram_is_cache") or "optimization" in report),
+        charts.sweep: memory_kind(report) == "SRAM" and "optimization" not in report,
         charts.frontier: "optimization" in report,
         charts.graphs: True,
         charts.training: training.get("curves"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from skipless.reports.headline import memory_kind
 from skipless.reports.schema import Report
 
 Table = list[list[str]]  # The first row holds the titles, and the last column each figure's basis.
@@ -75,11 +76,17 @@ def npu_table(report: Report) -> Table:
         ("Smallest build", "least", _NPU[:3]),
         ("Chosen build" if "optimization" in report else "Fastest build", "chosen", _NPU),
     ]
+    if memory_kind(report) != "SRAM":
+        title = "With SRAM as a cache" if report["npu"].get("sram_is_cache") else "Compiled"
+        builds = [(title, "chosen", _NPU)]
+    renamed = {"SRAM": "feature memory", "flash or DRAM": "weights"} if report["npu"].get("one_build") else {}
     rows = [
-        [f"{build}: {title}", *(written(form[point][figure]) for form in forms.values()), "estimated"]
-        for build, point, figures in (
-            [("With SRAM as a cache", "chosen", _NPU)] if report["npu"].get("sram_is_cache") else builds
-        )
+        [
+            f"{build}: {renamed.get(title, title)}",
+            *(written(form[point][figure]) for form in forms.values()),
+            "estimated",
+        ]
+        for build, point, figures in builds
         for title, figure, written in figures
     ]
     return [[report["target"]["name"], *forms, ""], *rows]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from skipless.errors import option_spelling
 from skipless.reports.findings import findings
-from skipless.reports.headline import in_words, loss_in_words, memory_kind, ratios
+from skipless.reports.headline import file_to_ship, in_words, loss_in_words, memory_kind, ratios
 from skipless.reports.misses import hardware_misses, network_misses
 from skipless.reports.optimization import outcome
 from skipless.reports.schema import Report
@@ -106,8 +106,7 @@ def _next_steps(report: Report) -> Iterator[str]:
     if _is_unverified(report):
         yield "Run it again with `data`, a few hundred of your own images, to fit on those and verify the accuracy."
     if "optimization" in report:
-        file = "model_vela.tflite" if "npu" in report else "model.int8.onnx"
-        yield f"Ship {file}. handover/ has its input's scales and a test input."
+        yield f"Ship {file_to_ship(report)}. handover/ has its input's scales and a test input."
         return
     if "same_size" in report:
         yield f"For a plain network of the teacher's own size, run {report['same_size']['command']}"

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from skipless.errors import InputError, first_line, name_list
+from skipless.paths import check_weights
 
 Weights = dict[str, Tensor]
 
@@ -39,8 +40,7 @@ def read_weights(path: Path) -> Weights:
 
 
 def read_checkpoint(path: Path) -> Any:
-    if not path.is_file():
-        raise InputError(f"The weights file {path} does not exist. Check its path.")
+    check_weights(path)
     with path.open("rb") as file:
         if OLD_FORMAT in file.read(32):
             raise InputError(

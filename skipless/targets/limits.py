@@ -25,7 +25,7 @@ class TargetLimits:
     def __init__(self, target: Target | None, max_sram: float | None = None) -> None:
         self.target = target and target.within(max_sram)
         vela = None if target is None else target.vela
-        self.has_compiler = vela is not None
+        self.has_compiler = target is not None and target.has_compiler
         # The KiB that the compiler's figure must stay within. A cache always does.
         self.compiled_kib = (
             self.target.sram_kib if self.target and max_sram and vela and not vela.sram_is_cache else None

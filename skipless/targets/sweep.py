@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from skipless.deploy.tflite import has_strided_pool, to_tflite
+from skipless.targets.builds import Sweep
 from skipless.targets.target import Target
-from skipless.targets.vela import Sweep, compile_with_vela
+from skipless.targets.vela import compile_with_vela
 
 WORTHWHILE = 0.95  # A rewrite must lower the least SRAM to this share.
 AS_FAST = 1.001  # No memory is spent on a smaller gain.

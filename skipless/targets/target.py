@@ -12,12 +12,13 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from skipless.deploy.graphs import Graph, Node, attributes, title
 from skipless.deploy.runtime import require_npu_extra
 from skipless.deploy.structure import read_structure
-from skipless.errors import InputError, name_list
+from skipless.errors import name_list
+from skipless.paths import target_file
 from skipless.settings import Section, SettingsFile
+from skipless.targets.rockchip import RknnSettings, toolkit_python
 from skipless.targets.vela import VelaSettings
 
 FORMAT_VERSION = 1
-BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 _OPERATORS = {schema.name.lower(): schema.name for schema in onnx.defs.get_all_schemas()}
 _NO_WORK = {"Constant", "QuantizeLinear", "DequantizeLinear"}
 
@@ -47,6 +48,11 @@ class Target(Section):
     sram_kib: Annotated[float, Field(gt=0, le=2**21)] | None = None
     rewrites: list[Literal["split-pool"]] = []
     vela: VelaSettings | None = None
+    rknn: RknnSettings | None = None
+
+    @property
+    def has_compiler(self) -> bool:
+        return bool(self.vela or self.rknn)
 
     @field_validator("limits")
     @classmethod
@@ -62,27 +68,26 @@ class Target(Section):
         return limits
 
     @model_validator(mode="after")
-    def _one_form_of_int8(self) -> Self:
-        if self.symmetric_int8 and self.vela is not None:
-            raise ValueError("Vela's file is written from the usual INT8 file. Remove symmetric_int8")
+    def _one_tool_chain(self) -> Self:
+        if self.vela and self.rknn:
+            raise ValueError("A chip has one compiler. Remove vela or rknn")
+        if self.symmetric_int8 and self.has_compiler:
+            raise ValueError("The compiler is given the usual INT8 file. Remove symmetric_int8")
         return self
 
     def within(self, sram_kib: float | None) -> Self:
         """This chip with no more SRAM than that, if it has a compiler that can be held to it."""
-        if sram_kib is None or self.vela is None:
+        if sram_kib is None or not self.has_compiler:
             return self
         return self.model_copy(update={"sram_kib": min(sram_kib, self.sram_kib or sram_kib)})
 
 
 def open_target(name: str | Path) -> Target:
-    path = BUILT_IN.get(str(name).lower(), Path(name).expanduser())
-    if not path.exists() and path.suffix.lower() not in (".yaml", ".yml"):
-        raise InputError(
-            f"There is no target {name}. Choose among {name_list(BUILT_IN, 10)}, or give a YAML file of your own."
-        )
-    target = SettingsFile(path, "target", FORMAT_VERSION).read(Target)
+    target = SettingsFile(path := target_file(name), "target", FORMAT_VERSION).read(Target)
     if target.vela is not None:
         require_npu_extra()
+    if target.rknn is not None:
+        toolkit_python()
     return target.model_copy(update={"name": target.name or path.stem})
 
 
@@ -95,7 +100,7 @@ def fit_of(content: bytes, simplified: bytes, target: Target) -> dict[str, Any]:
     ]
     if (opset := graph.opset) > target.opset:
         misfits.insert(0, f"opset {opset} is above the target's {target.opset}")
-    if target.sram_kib is not None and target.vela is None:  # A compiler knows better.
+    if target.sram_kib is not None and not target.has_compiler:  # A compiler knows better.
         misfits += [
             f"{layer.name} ({layer.op}) needs {layer.live / 1024:,.1f} KiB of the {target.sram_kib:g} KiB of SRAM"
             for layer in read_structure(simplified).layers

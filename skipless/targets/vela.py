@@ -7,12 +7,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from skipless.errors import InputError, first_line
 from skipless.settings import Section
+from skipless.targets.builds import Compiled
 
 
 class VelaSettings(Section):
@@ -36,33 +35,6 @@ class VelaSettings(Section):
         """Of modes such as `Dedicated_Sram_256KB`."""
         size = re.search(r"(\d+)KB$", self.memory_mode)
         return float(size[1]) if size else None
-
-
-@dataclass(frozen=True)
-class Compiled:
-    budget_kib: float | None  # None: as little as it can.
-    sram_kib: float
-    flash_kib: float  # All that is stored outside SRAM.
-    external_traffic_kib: float
-    cycles: int
-    milliseconds: float
-    cpu_operators: list[str]
-    weight_bytes_a_cycle: float  # That the memory with the weights can give.
-    content: bytes = field(repr=False)
-
-    def facts(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "content"}
-
-
-@dataclass(frozen=True)
-class Sweep:
-    split_pools: bool
-    points: list[Compiled]  # From the least SRAM upwards.
-    chosen: Compiled  # The fastest that fits the target's SRAM; if none does, the smallest.
-
-    def facts(self) -> dict[str, Any]:
-        points, rewrites = [point.facts() for point in self.points], ["split-pool"] if self.split_pools else []
-        return {"rewrites": rewrites, "least": points[0], "chosen": self.chosen.facts(), "sweep": points}
 
 
 class _VelaFailed(Exception):

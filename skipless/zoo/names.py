@@ -16,6 +16,7 @@ from torch import nn
 from skipless.deploy.interface import Interface
 from skipless.errors import InputError, first_line, name_list
 from skipless.nn.copying import standard_copy
+from skipless.paths import MODEL_SUFFIXES
 from skipless.serialization.store import MODEL_FILE, load_with_about
 from skipless.zoo.chains import DIRACNET, REPVGG, diracnet, repvgg
 from skipless.zoo.families import FAMILIES, design_of, is_family
@@ -63,7 +64,7 @@ def is_run(name: str) -> bool:
 
 
 def is_file(name: object) -> bool:
-    return isinstance(name, str) and Path(name).suffix.lower() in (".onnx", ".tflite") and not is_run(name)
+    return isinstance(name, str) and Path(name).suffix.lower() in MODEL_SUFFIXES and not is_run(name)
 
 
 def is_in_zoo(name: object) -> bool:
@@ -176,8 +177,6 @@ def _import_module(name: str) -> Any:
 
 
 def _import_file(file: Path) -> Any:
-    if not file.is_file():
-        raise FileNotFoundError("there is no such file")
     sys.path.append(str(file.resolve().parent))  # It may import its neighbours.
     spec = importlib.util.spec_from_file_location(f"skipless_user_{file.stem}", file)
     assert spec is not None and spec.loader is not None

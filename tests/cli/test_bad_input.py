@@ -18,7 +18,7 @@ from skipless.config import seconds_in
         ("resnet5O", ["Unknown model", "resnet50"]),
         ("cifar_resnet21", ["cifar_resnet20"]),
         ("torchvision:resnet19", ["torchvision:resnet18"]),
-        ("missing.py:build", ["missing.py", "no such file"]),
+        ("missing.py:build", ["missing.py", "does not exist"]),
         (f"{NETWORKS}:Smal", ["Smal", "It defines"]),
         (f"{NETWORKS}:conv_bn", ["no arguments"]),
         ("cifar_resnet20", ["random weights", "--weights"]),

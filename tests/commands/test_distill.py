@@ -32,6 +32,27 @@ def test_help_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "optimize resnet50 --target generic --max-srm 1",
+        "optimize resnet50 --target ethos-u56",
+        "optimize resnet50 --target chip.yaml",
+        "optimize resnet50 --target generic --data fotos",
+        "optimize resnet50 --target generic --metric scores.py:ap50",
+        "inspect modle.tflite",
+        "convert resnet50 --weights bets.pt",
+        "train --model nets.py:build --data digits",
+        "report modle.onnx",
+        "compare recipe.yaml",
+    ],
+)
+def test_a_typing_mistake_is_refused_without_torch(words, tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from skipless.cli.app import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, *words.split()], cwd=tmp_path, capture_output=True, check=False)
+    assert done.returncode == 2 and re.search(rb"does not exist|There is no target|No such option", done.stderr)
+
+
 def test_inspect(cli):
     result = cli("inspect", "cifar_resnet20")
     assert result.status == 0 and "9 skips: 7 identity, 2 zero-padding" in result.out and "65,536" in result.out

@@ -1,6 +1,7 @@
 """INT8, targets, Vela and the hand-over bundle."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -92,6 +93,42 @@ def test_the_bundle_reproduces_its_golden_outputs(cli, run, layout):
     assert np.corrcoef(logits[2][0], before[0])[0, 1] > 0.98
     assert report_in("out")["npu"]["result"]["best"]["chosen"]["cpu_operators"] == []
     assert_refused(cli("export", run, "--out", "out"), "exists, and was not changed")
+
+
+def test_tflite_micro_gives_the_firmwares_test_output_within_the_stated_arena(shipped):
+    runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    firmware = shipped / "handover/firmware"
+    stated = dict(re.findall(r"#define MODEL_(\w+) (.*)", (firmware / "model.h").read_text()))
+    micro = runtime.Interpreter.from_file(
+        str(shipped / "model.tflite"), arena_size=int(stated["MICRO_ARENA_BYTES"]) + 16
+    )
+    details = micro.get_input_details(0)
+    micro.set_input(np.fromfile(firmware / "input.bin", np.int8).reshape(details["shape"]), 0)
+    micro.invoke()
+    assert micro.get_output(0).tobytes() == (firmware / "output.bin").read_bytes()
+    assert np.float32(stated["INPUT_SCALE"].rstrip("f")) == details["quantization_parameters"]["scales"][0]
+    assert int(stated["NPU_SRAM_BYTES"]) == 1024 * report_in(shipped)["npu"]["result"]["best"]["chosen"]["sram_kib"]
+
+
+def test_rockchips_target_says_how_to_get_its_compiler(cli, teacher, monkeypatch):
+    monkeypatch.setenv("SKIPLESS_RKNN", "nowhere")
+    assert_refused(cli("optimize", *teacher[1:], "--target", "rk3588"), "at nowhere", "uv pip install")
+
+
+@pytest.mark.journey
+@pytest.mark.parametrize("command", ["export", "optimize", "report"])
+def test_rockchips_compiler_takes_the_files(cli, run, teacher, command):
+    try:
+        open_target("rk3588")
+    except skipless.InputError:
+        pytest.skip("rknn-toolkit2 is not set up")
+    model = {"export": [run], "optimize": [*teacher[1:], "--data", "digits"], "report": [run / "teacher.onnx"]}[command]
+    result = cli(command, *model, "--target", "rk3588", "--out", "out", "--json")
+    before, after = (result.json["npu"][name]["best"]["chosen"] for name in ("teacher", "result"))
+    assert result.status == 0 and 0 < after["sram_kib"] <= before["sram_kib"] and after["cycles"] > 0
+    assert "feature memory" in Path("out/report.html").read_text()
+    if command != "report":
+        assert result.json["npu"]["simulated"]["cosine"] > 0.99 and Path("out/model.rknn").read_bytes()[:4] == b"RKNN"
 
 
 @settings(max_examples=8)

@@ -25,7 +25,8 @@ from skipless.config import Config, seconds_in
 from skipless.data.images import Images
 from skipless.data.preprocessing import IMAGENET, Preprocessing
 from skipless.data.sources import find_data
-from skipless.targets.target import BUILT_IN, open_target
+from skipless.paths import BUILT_IN_TARGETS
+from skipless.targets.target import open_target
 from skipless.zoo.design import Design
 from skipless.zoo.families import FAMILIES
 from skipless.zoo.names import build
@@ -81,7 +82,7 @@ def test_any_recipe(tmp_path, content):
 
 
 @in_one_folder
-@given(mutated(parsed(BUILT_IN.values())))
+@given(mutated(parsed(BUILT_IN_TARGETS.values())))
 def test_any_target(tmp_path, target):
     (tmp_path / "chip.yaml").write_text(yaml.safe_dump(target, sort_keys=False))
     try:

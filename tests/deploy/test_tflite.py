@@ -59,7 +59,7 @@ def assert_faithful(model, size, within=0.06):
     check_tflite(tflite := to_tflite(int8), int8, inputs)
     wanted = model(torch.tensor(inputs[0])).detach()
     wanted = wanted.movedim(1, -1) if wanted.ndim == 4 else wanted
-    for lite in (LiteSession(tflite.content, keep_tensors=True), LiteSession(tflite.content)):
+    for lite in (LiteSession(tflite.content, "kept"), LiteSession(tflite.content)):
         got = lite.decoded(lite.run(lite.encoded(inputs[0])))
         assert got.shape == wanted.shape
         np.testing.assert_allclose(got, wanted, atol=within * wanted.abs().max() + 0.02)

@@ -1,7 +1,11 @@
 """`optimize`, from its choice among candidates to the files that it delivers."""
 
 import json
+import random
 import shutil
+import subprocess
+import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +14,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import ETHOS, assert_refused
+from torch import nn
+from torch.nn import functional as F
 
 import skipless
 from skipless.cli.app import main
@@ -33,6 +39,7 @@ POINTS = {
     "small and slow": Point(50, 130, 0.4),
     "small": Point(52, 110, 0.9),
     "middling": Point(70, 105, 0.6, 0.5),
+    "small with no margin": Point(52, 99, 1.4),
     "tiny and wrong": Point(30, 60, 4),
     "tiny and worse": Point(30, 50, 9),
 }
@@ -47,6 +54,8 @@ POINTS = {
         (Goal(flash_kib=0.6), "middling"),
         (Goal(40, fastest=True), "tiny and wrong"),
         (Goal(10, fastest=True), "small"),
+        (Goal(60, fastest=True, usual_cycles=100), "small"),
+        (Goal(60, fastest=True, usual_cycles=100, caution=1.5), "small with no margin"),
     ],
 )
 def test_the_choice(goal, best):
@@ -104,6 +113,25 @@ def test_a_resumed_run_fits_nothing_again_and_can_train(cli, optimized):
     assert_refused(cli("export", run, "--int8"), "Name another folder")
 
 
+@pytest.mark.journey
+def test_ten_kills_change_nothing_in_the_result(cli, optimized):
+    folder, words = optimized
+    moments = random.Random(0)
+    for _ in range(10):
+        process = subprocess.Popen(
+            [sys.executable, "-m", "skipless", *map(str, words), "run", *["--resume"] * Path("run/run.json").exists()],
+            stderr=subprocess.PIPE,
+        )
+        with process:
+            while (line := process.stderr.readline()) and not line.startswith(b"Device"):
+                assert not line.startswith(b"Error"), line
+            time.sleep(moments.uniform(0, 5))
+            process.kill()
+    assert cli(*words, "run", "--resume").status == 0
+    assert Path("run/model.tflite").read_bytes() == (folder / "model.tflite").read_bytes()
+    assert not list(Path("run").rglob("*.partial"))
+
+
 def test_an_impossible_limit_gets_the_nearest_result_and_the_layer_that_sets_the_peak(cli, teacher):
     result = cli("optimize", *teacher[1:], "--data", "digits", "--target", "generic", "--max-sram", 0.1, "--out", "run")
     assert result.status == 3 and "more than --max-sram 0.1" in result.out and "sets the peak" in result.out
@@ -159,3 +187,27 @@ def test_inspect_finds_the_peak_that_vela_does(cli):
     chip = cli("inspect", "resnet50", "--target", ETHOS, "--json").json["target"]
     assert chip["sram_kib"] == 1764 and chip["peak"].startswith("layer1")
     assert [each["pays"] for each in chip["skips"]] == [True] * 8 + [False] * 8
+
+
+class Upscaler(nn.Module):
+    """A super-resolution network, with a skip around its whole body."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.tail = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 12, 3, padding=1)
+        self.body = nn.Sequential(networks.basic(16, 16), networks.basic(16, 16))
+
+    def forward(self, x):
+        return F.pixel_shuffle(self.tail(self.body(self.head(x).relu())), 2) + F.interpolate(x, scale_factor=2)
+
+
+@pytest.mark.journey
+def test_a_global_skip_stays_and_is_named(cli):
+    x = torch.randn(80, 3, 24, 24, generator=torch.Generator().manual_seed(0))
+    skipless.export_onnx(networks.randomised(Upscaler()), x[:1], "upscaler.onnx")
+    np.save("inputs.npy", x.numpy())
+    result = cli("optimize", "upscaler.onnx", "--target", ETHOS, "--data", "inputs.npy", "--out", "run", "--json")
+    facts = result.json["optimization"]
+    assert result.status == 0 and facts["delivered"]["sram_kib"] <= facts["original"]["sram_kib"]
+    assert len(facts["skips"]) == 3 and "long skip" in facts["skips"][-1]["why"]
+    assert list(LiteSession(Path("run/model.tflite").read_bytes()).output["shape"]) == [1, 48, 48, 3]

@@ -18,7 +18,7 @@ import skipless
 from skipless.compress.calibration import calibration_batches
 from skipless.compress.fisher import fisher_factors
 from skipless.compress.narrowing import free_levels, narrowed_plan
-from skipless.compress.plan import blank_student
+from skipless.compress.plan import blank_student, plan_block
 from skipless.compress.survey import survey
 from skipless.compress.warm_start import fitted
 from skipless.nn.modes import relative_error
@@ -37,6 +37,25 @@ def test_a_branch_with_no_activation_folds_into_one_convolution(kernel, stride, 
     model = randomised(nn.Sequential(Block(branch, Padded(extra, stride))))
     plain = cheapest_exact_block(extract_blocks(model, X[:1]).block("0"))
     assert len(plain.convs) == 1 and relative_error(plain(X), model(X)) < 1e-5
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([3, 5]), st.sampled_from([7, 8]), st.sampled_from([8, 9]), st.booleans())
+@torch.no_grad()
+def test_a_kernel_that_is_padded_as_in_tensorflow_keeps_its_size(tmp_path_factory, kernel, height, width, keeps_skip):
+    totals = [kernel - 2 + side % 2 for side in (width, height)]
+    padding = nn.ZeroPad2d([margin for total in totals for margin in (total // 2, total - total // 2)])
+    branch = nn.Sequential(padding, nn.Conv2d(3, 8, kernel, 2), nn.ReLU(), conv_bn(8, 7))
+    model, x = randomised(nn.Sequential(Block(branch, Padded(4, 2)))), torch.randn(300, 3, height, width)
+    teacher = extract_blocks(model, x[:1], scope=Scope(optional=True))
+    assert relative_error(cheapest_exact_block(teacher.block("0"))(x), model(x)) < 1e-5
+    batches, plan = calibration_batches(teacher, [x]), [plan_block(teacher, ("0",), 11)]
+    plan = [narrowed_plan("0", teacher.block("0"), {})] if keeps_skip else plan
+    _, student = fitted(teacher, plan, batches, fisher_factors(teacher, batches))
+    assert next(layer for layer in student.modules() if isinstance(layer, nn.Conv2d)).kernel_size == (kernel, kernel)
+    assert (student(x) - model(x)).std() < 0.05 * model(x).std()
+    skipless.save(student, path := tmp_path_factory.mktemp("uneven") / "model.safetensors", x[:1])
+    torch.testing.assert_close(skipless.load(path)(x), student(x))
 
 
 def test_gelu_stands_in_for_silu_through_sums_and_concatenations():
