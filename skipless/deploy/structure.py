@@ -110,6 +110,8 @@ def _operator_kind(node: onnx.NodeProto | None, step: Step, shapes: dict[str, tu
         return "add"
     if node is not None and op in ("Conv", "QLinearConv"):
         return "spatial" if math.prod(shapes[node.input[_WEIGHTED[op]]][2:]) > 1 else "linear"
+    if op == "Resize":
+        return "spatial"
     subsamples = node is not None and op == "MaxPool" and set(attributes(node)["kernel_shape"]) == {1}
     return "linear" if (op in _LINEAR and not joins) or subsamples else "other"
 

@@ -156,7 +156,14 @@ def _resize(writer: Writer, node: Node, x: Value, y: Value, settings: Settings) 
 def _depth_to_space(writer: Writer, node: Node, x: Value, y: Value, settings: Settings) -> Value:
     if settings.get("mode") == b"CRD":
         raise writer.cannot(node, "its channels are in PyTorch's order")
-    return writer.out.operate("DEPTH_TO_SPACE", [x.index], y, "DepthToSpace", blockSize=settings["blocksize"])
+    # Vela leaves TFLite's own operator on the CPU. Each run of channels holds one row of every block.
+    (_, height, width, channels), block, rows = x.shape, settings["blocksize"], []
+    for start in range(0, channels, run := channels // block):
+        ranges = [(0, 1, 1), (0, height, 1), (0, width, 1), (start, start + run, 1)]
+        row = writer.sliced(x, ranges, writer.beside(x, "run", (1, height, width, run)))
+        rows.append(writer.reshape(row, writer.beside(x, "row", (1, height, *y.shape[2:]))).index)
+    joined = writer.beside(x, "rows", (1, height, block * y.shape[2], y.shape[3]))
+    return writer.reshape(writer.out.operate("CONCATENATION", rows, joined, "Concatenation", axis=2), y)
 
 
 def _hard_sigmoid(writer: Writer, node: Node, x: Value, settings: Settings) -> Value:

@@ -11,6 +11,7 @@ from skipless.graph.operators import (
     AVERAGE,
     CONCATENATE,
     CONV,
+    UPSAMPLING,
     concatenated,
     is_a,
     is_linear,
@@ -26,7 +27,7 @@ class Skip:
     """One shortcut: where it forks and joins, its kind, and the block that owns it."""
 
     block: str
-    kind: str  # identity, projection, zero-padding, pooling or concatenation
+    kind: str  # identity, projection, zero-padding, pooling, upsampling or concatenation
     shape: tuple[int, ...]  # Of the tensor that it holds alive, for one image.
     bytes: int  # The size of that tensor in the example's type.
     fork: fx.Node = field(repr=False, compare=False)
@@ -53,6 +54,8 @@ def skips_in(graph: fx.GraphModule, element_size: int = 4) -> list[Skip]:
 def _operator_kind(node: fx.Node) -> Kind:
     if is_a(node, CONCATENATE):
         return "concatenate"
+    if is_a(node, UPSAMPLING):
+        return "spatial"
     if is_linear(node):
         return "spatial" if is_spatial(node) else "linear"
     return "add" if is_a(node, ADD) else "other"
@@ -87,6 +90,8 @@ def between(fork: fx.Node, end: fx.Node) -> set[fx.Node]:
 def _kind(shortcut: list[fx.Node], fork: fx.Node, join: fx.Node) -> str:
     if any(is_a(node, CONV) for node in shortcut):
         return "projection"
+    if any(is_a(node, UPSAMPLING) for node in shortcut):
+        return "upsampling"
     if all(map(is_per_channel, shortcut)) or fork.meta["shape"][1:2] > join.meta["shape"][1:2]:  # Or a slice of it.
         return "identity"
     if fork.meta["shape"][1:2] < join.meta["shape"][1:2]:

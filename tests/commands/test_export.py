@@ -99,9 +99,7 @@ def test_tflite_micro_gives_the_firmwares_test_output_within_the_stated_arena(sh
     runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
     firmware = shipped / "handover/firmware"
     stated = dict(re.findall(r"#define MODEL_(\w+) (.*)", (firmware / "model.h").read_text()))
-    micro = runtime.Interpreter.from_file(
-        str(shipped / "model.tflite"), arena_size=int(stated["MICRO_ARENA_BYTES"]) + 16
-    )
+    micro = runtime.Interpreter.from_file(str(shipped / "model.tflite"), arena_size=int(stated["MICRO_ARENA_BYTES"]))
     details = micro.get_input_details(0)
     micro.set_input(np.fromfile(firmware / "input.bin", np.int8).reshape(details["shape"]), 0)
     micro.invoke()

@@ -159,3 +159,20 @@ def test_blazeface_loses_two_fifths_of_its_sram_and_keeps_its_interface(cli, sha
         return [(each["name"], list(each["shape"])) for each in (*lite.get_input_details(), *lite.get_output_details())]
 
     assert ends("run/model.tflite") == ends("run/teacher.tflite") == ends(source)
+
+
+class Checked(networks.Small):
+    """As Hugging Face's models do, it looks at its input in a way that torch.fx cannot follow."""
+
+    def forward(self, x):
+        if len(x) > 1000:
+            raise ValueError
+        return super().forward(x)
+
+
+@pytest.mark.journey
+def test_a_model_that_cannot_be_traced_goes_by_way_of_onnx(trained, digits):
+    (model := Checked()).load_state_dict(trained.state_dict())
+    result = skipless.distill(model.eval(), example=(x := digits[1][0])[:1])
+    assert result.report["result"]["plain"]
+    torch.testing.assert_close(result.model(x), trained(x), atol=1e-3, rtol=0)
