@@ -51,6 +51,8 @@ class CostModel:
     ) -> None:
         self.teacher, self.compiled = teacher, target.vela is not None
         self.splits_pools = "split-pool" in target.rewrites
+        # An Ethos-U85 adds as part of the convolution before, which then cannot work in stripes.
+        self.fuses_sums = target.vela is not None and "u85" in target.vela.accelerator
         self.macs_a_cycle = target.vela.macs_a_cycle if target.vela else 1
         self.weights_a_cycle = weights_a_cycle  # As they stream from flash at full precision.
         self.room_kib = room_kib  # The SRAM that a build may use to be faster.
@@ -93,7 +95,8 @@ class CostModel:
             layers.append(self._conv((path, level), (path, level - 1) if level else INPUT, conv, width, name))
             pixels, width = conv.pixels, math.ceil(width * math.sqrt(conv.pixels / pixels))
         if block_plan.keeps_skip:
-            work = layers[-1].size * (FOR_A_SUM if self.compiled else 1)
+            work = layers[-1].size * (FOR_A_SUM if self.compiled and not self.fuses_sums else 1)
+            layers[-1] = replace(layers[-1], stripe=0) if self.fuses_sums else layers[-1]
             layers.append(Layer((path, "sum"), [*joined, layers[-1].output], layers[-1].size, True, work, name=name))
         return layers
 
