@@ -5,7 +5,7 @@ from pathlib import Path
 
 from measuring import Bench, Cases, command
 
-U55 = ("--target", "ethos-u55-128")
+U55, ROCKCHIP = ("--target", "ethos-u55-128"), ("--target", "rk3588")
 RESNET50_JOBS = {
     "882": ("--max-sram", 882),
     "600": ("--max-sram", 600, "--max-drop", 2),
@@ -31,6 +31,7 @@ def cases(bench: Bench) -> Cases:
     for name, model in others.items():
         for chip in ("u55-128", "u65-256", "u85-256"):
             yield f"{name}-{chip[:3]}", command("optimize", *model, "--target", f"ethos-{chip}", *photos)
+    yield "mobilenetv2-128-flash", command("optimize", *others["mobilenetv2-128"], *U55, *photos, "--max-flash", 2500)
 
     os.environ["COCO"], coco = str(bench.coco128), ("--data", bench.coco128)
     metric = f"{Path(__file__).parents[2] / 'examples/detector/ap50.py'}:ap50"
@@ -45,3 +46,7 @@ def cases(bench: Bench) -> Cases:
     }
     for name, words in files.items():
         yield Path(name).stem, command("optimize", bench.models / name, *U55, *words)
+
+    yield "resnet50-tv-rk3588", command("optimize", "resnet50.tv_in1k", *ROCKCHIP, *photos)
+    for name in ("blazeface.tflite", "yolox-nano.onnx"):
+        yield f"{Path(name).stem}-rk3588", command("optimize", bench.models / name, *ROCKCHIP, *files[name])
