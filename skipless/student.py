@@ -24,7 +24,7 @@ from skipless.nn.folding import folded_copy
 from skipless.nn.modes import evaluating, tensors_in
 from skipless.progress import log, progress_bar
 from skipless.rewrite.block_graph import BlockGraph
-from skipless.tasks import Classification, Comparison, Score, Task, are_probabilities
+from skipless.tasks import Classification, Comparison, Score, Task
 from skipless.training.clock import Elapsed
 from skipless.training.loader import TrainLoader
 from skipless.training.optimizers import default_optimizer
@@ -178,9 +178,7 @@ class Student:
 
     def _method(self) -> MethodRunner:
         method = from_names(self.context.config.methods, init=self.context.config.init, budget=self.ratio)
-        method.logits = isinstance(self.context.task, Classification) and not are_probabilities(
-            self.context.teacher_outputs[0]
-        )
+        method.logits = isinstance(self.context.task, Classification)
         method.bare = method.can_be_bare
         method.constraints, method.drop_gates = self.context.constraints, self.context.drop_gates
         return method

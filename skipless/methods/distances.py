@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 
 from skipless.nn.modes import tensors_in
-from skipless.tasks import TEMPERATURE, divergence
+from skipless.tasks import TEMPERATURE, are_probabilities, divergence
 
 
 def output_distance(output: Any, answer: Any, logits: bool, temperature: float = TEMPERATURE) -> Tensor:
     """KD for logits, else the relative squared error; the mean over several outputs."""
     pairs = zip(tensors_in(output), tensors_in(answer), strict=True)
-    return torch.stack(
-        [divergence(*pair, temperature) if logits else relative_square_error(*pair) for pair in pairs]
-    ).mean()
+    return torch.stack([_kd(*pair, temperature) if logits else relative_square_error(*pair) for pair in pairs]).mean()
+
+
+def _kd(output: Tensor, answer: Tensor, temperature: float) -> Tensor:
+    if are_probabilities(answer):  # A model file often ends in a softmax.
+        output, answer = (each.float().clamp(min=1e-20).log() for each in (output, answer))
+    return divergence(output, answer, temperature)
 
 
 def square_error(values: Tensor, wanted: Tensor) -> Tensor:

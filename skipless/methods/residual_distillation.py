@@ -69,9 +69,9 @@ class ResidualDistillation(DistillationMethod):
                 nn.Sequential(nn.Conv2d(width, width, 1, bias=False), nn.BatchNorm2d(width)) for _ in range(fed + 1)
             ).to(next(teacher.model.parameters()))
         elif teacher is context.source.reference:
-            places = {
-                path: path for path in teacher.nodes if not isinstance(context.student.get_submodule(path), nn.Identity)
-            }
+            # Blocks that were left as they are learn too, and would drift on the outputs' noisy gradient alone.
+            blocks = {path: context.student.get_submodule(path) for path in teacher.all_nodes}
+            places = {path: path for path, block in blocks.items() if not isinstance(block, nn.Identity)}
         self.written = {path: torch.tensor(kept) for path, kept in context.written.items()}
         return places
 

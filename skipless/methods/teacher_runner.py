@@ -32,8 +32,8 @@ class ForwardPair:
 
 class TeacherRunner:
     def __init__(self, teacher: BlockGraph, places: BlockMap) -> None:
-        graph, self.places = teacher.graph, places
-        maps = {path: teacher.nodes[path] for path in places}
+        graph, nodes, self.places = teacher.graph, teacher.all_nodes, places
+        maps = {path: nodes[path] for path in places}
         self.whole = section(graph, [next(computed(graph))], (maps, output_of(graph)))
         self._passes: list[tuple[Tensor, Maps, Any]] = []
 

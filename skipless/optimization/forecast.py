@@ -60,7 +60,7 @@ class Forecast:
         self.strain_an_error, self.fastest, self.limit_kib = strain_an_error, fastest, limit_kib
         # Where the compiler does better than the cost model, plans that look too large are worth a try.
         scale = max(LEAST_SCALE, original.measured.sram_kib / original.option.estimate.sram_kib)
-        self._sram_scale = {True: min(1.0, scale), False: 1.0}  # By whether a plan removes skips.
+        self._sram_scale = {True: min(1.0, scale), False: min(1.0, scale)}  # By whether a plan removes skips.
         self._float_strains: dict[Proposal, float] = {}
         self.grid_strain = 0.0  # Of coarser weights, times the square of their levels.
         self.start_from(original)

@@ -70,6 +70,11 @@ class BlockGraph:
             stages[-1].append(path)
         return stages
 
+    @property
+    def all_nodes(self) -> dict[str, fx.Node]:
+        """With the blocks that `limited_to` left out."""
+        return _block_nodes(self.graph)
+
     def limited_to(self, paths: Collection[str]) -> BlockGraph:
         """With the other blocks as mere layers, which a student has as they were given."""
         return replace(self, nodes={path: node for path, node in self.nodes.items() if path in paths})
@@ -135,8 +140,11 @@ def extract_blocks(teacher: nn.Module, example: Tensor, may_be_plain: bool = Fal
 
 def block_graph_of(model: nn.Module, example: Tensor, cost: Cost) -> BlockGraph:
     graph = trace(model, example, leaves=(ResidualBlock,))
-    nodes = {str(node.target): node for node in computed(graph) if isinstance(layer(node), ResidualBlock)}
-    return BlockGraph(model, graph, nodes, cost)
+    return BlockGraph(model, graph, _block_nodes(graph), cost)
+
+
+def _block_nodes(graph: fx.GraphModule) -> dict[str, fx.Node]:
+    return {str(node.target): node for node in computed(graph) if isinstance(layer(node), ResidualBlock)}
 
 
 def _check_untied(model: nn.Module) -> None:

@@ -163,7 +163,9 @@ class CostModel:
         """
         alive, sizes = list(liveness(layers)), {each.output: each.size for each in layers}
         reads = Counter(name for each in layers for name in each.inputs)
+        last_read = {name: place for place, each in enumerate(layers) for name in each.inputs}
         runs: list[list[tuple[int, float]]] = []  # For each layer, where a run to it can start and what that holds.
+        peaks, losses = [(0.0, "")], [0.0]
         for last, own in enumerate(layers):
             first, stripes = last, 0
             runs.append([(last, alive[last][0])])
@@ -171,12 +173,14 @@ class CostModel:
                 if [*layers[first].inputs] != [layers[first - 1].output] or reads[layers[first - 1].output] > 1:
                     break
                 stripes, first = stripes + layers[first].stripe, first - 1
-                held = STRIPED_EXCESS * (sizes[layers[first].inputs[0]] + stripes + own.size + alive[last][1])
-                if first == 1 or alive[first][0] > STRIPING_FROM * held:
-                    runs[-1].append((first, held))
-        peaks, losses = [(0.0, "")], [0.0]
-        for here in runs:
-            peaks.append(min(max(peaks[first], (held, layers[first].name)) for first, held in here))
+                held, x = float(stripes + own.size + alive[last][1]), layers[first].inputs[0]
+                if last_read[x] <= last:
+                    held = STRIPED_EXCESS * (held + sizes[x])
+                    begins = first == 1 or alive[first][0] > STRIPING_FROM * held
+                else:  # A skip holds its input already.
+                    begins = alive[first][0] > max(STRIPING_FROM * held, peaks[first][0])
+                runs[-1] += [(first, held)] * begins
+            peaks.append(min(max(peaks[first], (held, layers[first].name)) for first, held in runs[-1]))
         lost = [0.0, *itertools.accumulate(map(self.restreaming, layers))]
         for end, here in enumerate(runs, 1):
             fitting = (first for first, held in here if held <= max(limit, peaks[-1][0]))

@@ -18,9 +18,11 @@ import skipless
 from skipless.compress.calibration import calibration_batches
 from skipless.compress.fisher import fisher_factors
 from skipless.compress.narrowing import free_levels, narrowed_plan
-from skipless.compress.plan import blank_student, plan_block
+from skipless.compress.plan import as_stored, blank_student, plan_block
 from skipless.compress.survey import survey
 from skipless.compress.warm_start import fitted
+from skipless.methods.combining import from_names
+from skipless.methods.distances import output_distance
 from skipless.nn.modes import relative_error
 from skipless.rewrite.block_graph import extract_blocks
 from skipless.rewrite.exact import cheapest_exact_block
@@ -102,6 +104,20 @@ def test_a_depthwise_layer_narrows_with_its_neighbours_and_other_blocks_stay_as_
     _, student = fitted(teacher, plan, batches, fisher_factors(teacher, batches))
     assert [conv.out_channels for conv in student[1].branch.convs] == [16, 16, 8]
     assert relative_error(student(X), model(X)) < 0.03 and repr(student[2]) == repr(model[2])
+
+
+def test_training_matches_the_blocks_that_were_left_alone_too(trained):
+    whole = extract_blocks(trained, X[:1], scope=Scope(optional=True))
+    teacher, method = whole.limited_to(["blocks.0"]), from_names(["residual-distillation"], init="teacher")
+    method.plan = as_stored([narrowed_plan("blocks.0", teacher.block("blocks.0"), {})])
+    method.build(teacher, teacher, None)
+    assert list(method._teacher_runner.places) == list(whole.nodes)
+
+
+def test_probabilities_are_distilled_as_their_logits_would_be():
+    own, wanted = 6 * X[:2].flatten(2)
+    on_logits = output_distance(own, wanted, logits=True)
+    assert output_distance(own.softmax(1), wanted.softmax(1), logits=True) == pytest.approx(on_logits, rel=1e-3)
 
 
 def u_net():
