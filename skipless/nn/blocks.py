@@ -169,7 +169,8 @@ class SkipBlock(nn.Module):
         self.branch, self.shortcut, self.last = branch, nn.Sequential(*layers), copy.deepcopy(last) or nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.last(self.shortcut(x) + self.branch(x))
+        # Vela computes a sum's second term first. With the projection done, the input can go sooner.
+        return self.last(self.branch(x) + self.shortcut(x))
 
 
 def _folded_unit(layer: nn.Module | None, norm: nn.Module | None) -> Unit:

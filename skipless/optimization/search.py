@@ -168,18 +168,18 @@ class Search:
         self.candidates.append(trained := replace(start, title=f"{start.title}, trained", network=network))
         self._measure(trained, self.bench.to_onnx(network), digest)
 
-    def _best_first(self, tries: int, allowed: Callable[[Proposal], bool]) -> Candidate:
-        """Each fit is a try, and so is each further grid that a fitted plan is compiled with."""
+    def _best_first(self, tries: float, allowed: Callable[[Proposal], bool]) -> Candidate:
+        """Each fit is a try, and each further grid for a plan that is fitted already is half of one."""
         while True:
             tried = [each for each in self.candidates if allowed(each.proposal)]
-            points = [self.point(each) for each in self.options if tries and allowed(each.proposal)]
+            points = [self.point(each) for each in self.options if tries > 0 and allowed(each.proposal)]
             pick = self._pick([*map(self.point, tried), *self._prudent(points)])
             if isinstance(pick, Option):
                 self.options.remove(pick)
                 if waiting := [each for each in tried if each.proposal == pick.proposal and each.measured is None]:
                     waiting[0].option = pick
                 else:
-                    tries -= 1
+                    tries -= 0.5 if any(each.proposal == pick.proposal for each in tried) else 1
                     self._try(pick)
             elif pick.measured is None:
                 twin = next((each for each in tried if each.measured and each.network is pick.network), None)

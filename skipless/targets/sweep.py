@@ -15,7 +15,7 @@ from skipless.targets.vela import compile_with_vela
 
 WORTHWHILE = 0.95  # A rewrite must lower the least SRAM to this share.
 AS_FAST = 1.001  # No memory is spent on a smaller gain.
-OVERSHOT = 0.98  # Of a budget that a build has just missed, for the next.
+LOWER_BUDGETS = (0.95, 0.9, 0.85, 0.8)  # Of one that a build has just missed. Cycles follow no order among them.
 BUDGETS_BETWEEN = 3
 AMPLE_KIB = 64 * 1024
 
@@ -65,7 +65,8 @@ def best_builds(content: bytes, target: Target, fastest: bool) -> Sweep:
     points = [first := firsts[split]]
     points.append(compile_with_vela(files[split], settings, None if fastest else min(limit, first.sram_kib)))
     if fastest and limit < first.sram_kib < limit / WORTHWHILE:  # Placing the tensors can take more than was planned.
-        points.append(compile_with_vela(files[split], settings, OVERSHOT * limit**2 / first.sram_kib))
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            points += pool.map(lambda share: compile_with_vela(files[split], settings, share * limit), LOWER_BUDGETS)
     points.sort(key=lambda point: (point.sram_kib, point.cycles))
     room = max(limit if fastest else min(limit, points[0].sram_kib / WORTHWHILE), points[0].sram_kib)
     return Sweep(

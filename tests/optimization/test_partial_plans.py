@@ -116,8 +116,8 @@ def test_training_matches_the_blocks_that_were_left_alone_too(trained):
 
 def test_probabilities_are_distilled_as_their_logits_would_be():
     own, wanted = 6 * X[:2].flatten(2)
-    on_logits = output_distance(own, wanted, logits=True)
-    assert output_distance(own.softmax(1), wanted.softmax(1), logits=True) == pytest.approx(on_logits, rel=1e-3)
+    on_logits = output_distance(own, wanted, logits=True).item()
+    assert output_distance(own.softmax(1), wanted.softmax(1), logits=True).item() == pytest.approx(on_logits, rel=1e-3)
 
 
 def u_net():
