@@ -35,13 +35,11 @@ class Goal:
     def best[P: Point](self, points: Sequence[P]) -> P:
         """If none will do: the most accurate that fits, or else the accurate one that comes nearest."""
         fitting = [point for point in points if self.excess(point) <= 1]
-        safe = [point for point in fitting if point.strain <= 1]
-        if fitting and all(self.fastest and point.cycles > self.usual_cycles for point in safe):
-            # Being slower than the original is not worth a margin. Past the limit, it must halve the loss.
-            tolerable = max(self.caution, 0 if safe else 2 * min(point.strain for point in fitting))
+        if fitting and not any(point.strain <= 1 for point in fitting):
+            # Being slower than the original is worth it only if that halves the loss.
+            tolerable = max(self.caution, 2 * min(point.strain for point in fitting))
             close = [point for point in fitting if point.strain <= tolerable and point.cycles <= self.usual_cycles]
-            if close or not safe:
-                return min(_near_least(close or fitting, lambda point: point.strain), key=lambda point: point.cycles)
+            return min(_near_least(close or fitting, lambda point: point.strain), key=lambda point: point.cycles)
         pool = fitting or points
         pool = [point for point in pool if point.strain <= max(1, min(other.strain for other in pool))]
         if not fitting:

@@ -54,8 +54,7 @@ POINTS = {
         (Goal(flash_kib=0.6), "middling"),
         (Goal(40, fastest=True), "tiny and wrong"),
         (Goal(10, fastest=True), "small"),
-        (Goal(60, fastest=True, usual_cycles=100), "small"),
-        (Goal(60, fastest=True, usual_cycles=100, caution=1.5), "small with no margin"),
+        (Goal(60, fastest=True, usual_cycles=100, caution=1.5), "small"),
     ],
 )
 def test_the_choice(goal, best):
