@@ -41,6 +41,9 @@ def load_onnx(path: Path, size: tuple[int, ...] | None, outputs: Sequence[str] =
         raise InputError(f"{path} has control flow, so it has no one cost: {name_list(loops)}. Export one fixed path.")
     _fix_inputs(model, path, size)
     try:
+        # The onnx package stamps its own newest version on a file, which ONNX Runtime may not know yet.
+        needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+        model.ir_version = max(4, min(model.ir_version, needed))  # Before 4, weights had to be inputs too.
         given = model.SerializeToString()
         if Graph(given).opset < OLDEST_OPSET:
             model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
@@ -50,7 +53,8 @@ def load_onnx(path: Path, size: tuple[int, ...] | None, outputs: Sequence[str] =
         graph = Graph(simplified := serialised(optimised))
         if large := [name for name, shape in graph.shapes.items() if math.prod(shape) > LARGEST_TENSOR]:
             raise ValueError(f"{large[0]} is over the limit of {LARGEST_TENSOR:,} values")
-        Session(simplified).run_on_noise()
+        for content in (given, simplified):
+            Session(content).run_on_noise()
     except Exception as error:
         at = " at that `input_size`" if size else ""
         raise InputError(f"{path} does not run{at}: {first_line(error)}. Check the file with ONNX Runtime.") from error
@@ -100,6 +104,7 @@ def _loaded(path: Path) -> onnx.ModelProto:
         model = onnx.load_model(path, "protobuf", load_external_data=False)
         if not (model.graph.node and model.opset_import):
             raise ValueError("it holds no graph")
+        _check_text(model)
     except Exception as error:
         raise InputError(
             f"{path} is not an ONNX file: {first_line(error)}. Give one, as torch.onnx.export writes."
@@ -116,6 +121,16 @@ def _loaded(path: Path) -> onnx.ModelProto:
             f"Cannot read the external weights of {path}: {first_line(error)}. Export it again."
         ) from error
     return model
+
+
+def _check_text(message: Any) -> None:
+    """Protobuf gives a name that is not UTF-8 as bytes."""
+    for field, value in message.ListFields():
+        for each in value if field.is_repeated and field.type in (field.TYPE_MESSAGE, field.TYPE_STRING) else [value]:
+            if field.type == field.TYPE_MESSAGE:
+                _check_text(each)
+            elif field.type == field.TYPE_STRING and isinstance(each, bytes) and field.name != "doc_string":
+                raise ValueError(f"its {field.name} {each[:40]!r} is not text")
 
 
 def _check_size(path: Path, size: int) -> None:
@@ -152,6 +167,5 @@ def _fix_inputs(model: onnx.ModelProto, path: Path, size: tuple[int, ...] | None
     # Weights that are also inputs cannot be folded, and stored shapes may be of another size.
     del model.graph.input[:], model.graph.value_info[:]
     model.graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, 4)
     for value in model.graph.output:
         value.type.tensor_type.ClearField("shape")

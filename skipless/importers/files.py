@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from torch.nn import functional as F
 from skipless.deploy.export import export_onnx
 from skipless.deploy.graphs import Graph
 from skipless.deploy.interface import Interface
-from skipless.deploy.loading import is_channels_last, load_onnx
+from skipless.deploy.loading import LARGEST_INPUT, LARGEST_TENSOR, is_channels_last, load_onnx
 from skipless.deploy.runtime import Session
 from skipless.errors import InputError, first_line, name_list
 from skipless.graph.trace import CannotTrace, trace
@@ -44,6 +45,9 @@ def import_file(path: Path, size: tuple[int, ...] | None = None, outputs: Sequen
             f"{path} takes {'×'.join(map(str, interface.input_shape))}. Export it for a batch of one image, sequence "
             "or vector."
         )
+    for name, shape in graph.shapes.items():  # Those that follow from the input, whatever the file says of them.
+        if math.prod(shape) > (most := LARGEST_INPUT if name in graph.inputs else LARGEST_TENSOR):
+            raise InputError(f"In {path}, {name} is over the limit of {most:,} values. Give a smaller network.")
     quantised = about.pop("quantised", False) or any(node.op_type.endswith("uantizeLinear") for node in graph.nodes)
     try:
         network, x = to_network(graph, interface), _probes(interface, about.get("preprocessing", {}))
@@ -127,7 +131,10 @@ def _probes(interface: Interface, preprocessing: dict[str, Any]) -> Tensor:
 def _error(network: nn.Module, x: Tensor, run: Runtime, quantised: bool) -> float:
     """Of the worst output. A softmax amplifies rounding on some inputs, so a quantised file goes by the median one."""
     errors, floor = [], 1e-2 if quantised else 2e-4
-    for got, own in zip(tensors_in(network(x.clone())), zip(*map(run, x.numpy()[:, None]), strict=True), strict=True):
+    outputs = map(
+        torch.cat, zip(*(map(torch.flatten, tensors_in(network(each.clone()))) for each in x.split(1)), strict=True)
+    )
+    for got, own in zip(outputs, zip(*map(run, x.numpy()[:, None]), strict=True), strict=True):
         wanted = torch.tensor(np.stack(own)).flatten(1)
         each = (got.reshape(wanted.shape) - wanted).norm(dim=1) / (wanted.norm(dim=1) + floor * len(wanted.T) ** 0.5)
         errors.append(each.nan_to_num(1e9).quantile(0.5 if quantised else 1.0).item())

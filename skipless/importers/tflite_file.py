@@ -2,6 +2,8 @@
 
 import math
 import struct
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,13 @@ from skipless.importers.tflite_graph import OnnxTranslation
 MOST_TENSORS = 20_000
 # Whatever a damaged flatbuffer can make its reader raise.
 DAMAGE = (struct.error, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+_TRIAL = """
+import sys
+from ai_edge_litert.interpreter import Interpreter
+interpreter = Interpreter(model_content=sys.stdin.buffer.read())
+interpreter.allocate_tensors()
+interpreter.invoke()
+"""
 
 
 class TFLiteSource:
@@ -68,7 +77,12 @@ class TFLiteSource:
             graph.operators = graph.operators[: last + 1]
 
     def session(self) -> LiteSession:
-        return LiteSession(serialised(self.model))
+        """LiteRT aborts on some damaged files, so another process tries it first."""
+        content = serialised(self.model)
+        trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], input=content, capture_output=True, check=False)
+        if trial.returncode not in (0, 1):  # With 1 it has raised an error, as it will here.
+            raise InputError(f"{self.path} makes LiteRT crash, so it is damaged. Copy or export it again.")
+        return LiteSession(content)
 
     def normalisation(self) -> dict[str, Any]:
         """By its metadata, or else such that the bytes of a picture fill the range of an integer input."""

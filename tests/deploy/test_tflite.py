@@ -24,7 +24,8 @@ from skipless.deploy.quantise import best_quantised, quantised, quantised_for_ti
 from skipless.deploy.runtime import Session
 from skipless.deploy.tflite import to_tflite
 from skipless.deploy.tflite_check import check_tflite
-from skipless.importers.files import import_file
+from skipless.importers.onnx_network import to_network
+from skipless.importers.tflite_file import TFLiteSource
 from skipless.targets.target import open_target
 from skipless.targets.vela import compile_with_vela
 from skipless.zoo.cifar import CifarResNet
@@ -65,7 +66,8 @@ def assert_faithful(model, size, within=0.06):
         np.testing.assert_allclose(got, wanted, atol=within * wanted.abs().max() + 0.02)
     with tempfile.TemporaryDirectory() as folder:  # The importer knows all that the writer does.
         (path := Path(folder, "model.tflite")).write_bytes(tflite.content)
-        got = import_file(path).model(torch.tensor(inputs[0])).detach()
+        source = TFLiteSource(path, ())
+    got = to_network(Graph(source.onnx), source.interface)(torch.tensor(inputs[0])).detach()
     np.testing.assert_allclose(got, wanted, atol=within * wanted.abs().max() + 0.02)
     return tflite.content
 

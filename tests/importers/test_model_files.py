@@ -5,6 +5,7 @@ from pathlib import Path
 
 import networks
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -112,6 +113,20 @@ def test_outputs_end_the_network_before_what_cannot_be_imported(cli):
     assert cli("inspect", path, "--outputs", "a", "--json").json["macs"] == 36 * 12
 
 
+@pytest.mark.parametrize("name", [b"Relu", b"frames", b"pads"])
+def test_a_name_that_is_not_text_is_refused(cli, name):
+    path = sequence_model(Path("a.onnx"))
+    path.write_bytes(path.read_bytes().replace(name, b"\x80" + name[1:]))
+    assert_refused(cli("inspect", path, "--input-size", 12), "is not text")
+
+
+def test_a_file_from_a_newer_onnx_package_imports(folder):
+    model = onnx.load(path := sequence_model(folder / "newer.onnx"))
+    model.ir_version = onnx.IR_VERSION + 1
+    onnx.save(model, path)
+    assert import_file(path, (12, 12)).interface.output_names == ("y", "frames")
+
+
 def test_pictures_need_a_stated_normalisation(cli, digit_folders):
     path = write_graph(Path("a.onnx"), [("y", "Conv", "x w", {})], (1, 3, 8, 8), w=weights(4, 3, 1, 1))
     assert_refused(cli("optimize", path, "--target", "generic", "--data", digit_folders), "Give --mean and --std")
@@ -122,6 +137,13 @@ def test_a_custom_operator_is_named(cli, small_tflite):
     model.operatorCodes[-1].customCode = b"Wobble"
     Path("a.tflite").write_bytes(serialised(model))
     assert_refused(cli("inspect", "a.tflite"), "(Wobble): skipless does not know")
+
+
+def test_a_huge_input_is_refused_before_memory_runs_out(cli, small_tflite):
+    model = schema.ModelT.InitFromPackedBuf(small_tflite)
+    model.subgraphs[0].tensors[model.subgraphs[0].inputs[0]].shape = [1, 10_000, 10_000, 3]
+    Path("a.tflite").write_bytes(serialised(model))
+    assert_refused(cli("inspect", "a.tflite"), "over the limit")
 
 
 @settings(max_examples=settings.default.max_examples * 2)
