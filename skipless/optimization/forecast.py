@@ -101,8 +101,8 @@ class Forecast:
             what,
         )
 
-    def after_training(self, option: Option, left: float) -> Point:
-        """If it `left` only this share of what the plan itself loses."""
+    def with_less_loss(self, option: Option, left: float) -> Point:
+        """With only the share `left` of what the plan itself is expected to lose."""
         point = self.point(option)
         return point._replace(strain=point.strain - (1 - left) * self._plan_strain(option))
 

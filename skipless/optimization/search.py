@@ -127,10 +127,9 @@ class Search:
 
     def search(self) -> None:
         tries = LARGE_MODEL_TRIES if self.teacher.cost.macs > LARGE_MODEL_MACS else TRIES
-        best, keeping = (
-            self._best_first(tries, lambda _: True),
-            (each for each in self.options if not each.proposal.removed),
-        )
+        self._try_one_at_least()
+        best = self._best_first(tries, lambda _: True)
+        keeping = (each for each in self.options if not each.proposal.removed)
         nearest = min(map(self.point, keeping), key=self.goal.excess, default=None)
         if best.proposal.removed and nearest is not None:  # The fair rival keeps every skip.
             if self.goal.excess(nearest) < HOPELESS:
@@ -138,6 +137,15 @@ class Search:
             else:
                 assert isinstance(nearest.what, Option)
                 self.candidates.append(Candidate("Narrowed only", nearest.what, self.base.network, []))
+
+    def _try_one_at_least(self) -> None:
+        """Before any fit, the expected losses can be several times too high. They alone must not end the search."""
+        tried = list(map(self.point, self.candidates))
+        if self.allowance.trusted and not isinstance(self._pick([*tried, *map(self.point, self.options)]), Option):
+            hopeful = (self.forecast.with_less_loss(each, 1 / AMBITION) for each in self.options)
+            if isinstance(pick := self._pick([*tried, *hopeful]), Option):
+                self.options.remove(pick)
+                self._try(pick)
 
     def best(self, among: list[Candidate] | None = None, whatever_the_loss: bool = False) -> Candidate:
         points = [self.point(each) for each in among or self.candidates if each.measured is not None]
@@ -157,7 +165,7 @@ class Search:
     def worth_training(self) -> Candidate | None:
         """The plan that would be the best if training took away most of its loss."""
         options = [*self.options, *(each.option for each in self.candidates)]
-        points = [self.forecast.after_training(each, 1 / AMBITION) for each in options if each.proposal.plan]
+        points = [self.forecast.with_less_loss(each, 1 / AMBITION) for each in options if each.proposal.plan]
         pick = self._pick([self.point(best := self.best()), *points])
         if isinstance(pick, Option):
             tried = (each for each in self.candidates if each.option == pick and each.plan)

@@ -146,6 +146,15 @@ def test_a_huge_input_is_refused_before_memory_runs_out(cli, small_tflite):
     assert_refused(cli("inspect", "a.tflite"), "over the limit")
 
 
+def test_a_file_that_aborts_litert_gets_a_message(cli, small_tflite):
+    model = schema.ModelT.InitFromPackedBuf(small_tflite)
+    graph, kinds = model.subgraphs[0], [code.builtinCode for code in model.operatorCodes]
+    add = next(each for each in graph.operators if kinds[each.opcodeIndex] == schema.BuiltinOperator.ADD)
+    graph.tensors[add.outputs[0]].quantization.scale = [1e-12]
+    Path("a.tflite").write_bytes(serialised(model))
+    assert_refused(cli("inspect", "a.tflite"), "makes LiteRT crash")
+
+
 @settings(max_examples=settings.default.max_examples * 2)
 @given(st.floats(0, 1), st.lists(st.tuples(st.floats(0, 0.999), st.integers(0, 255)), max_size=4), st.booleans())
 def test_a_damaged_file_imports_or_gets_one_message(folder, small_tflite, kept, changes, is_tflite):
