@@ -128,8 +128,10 @@ class Bench:
         return Measured(onnx, int8, sweep, *figures, self.int8_outputs(int8))
 
     def _compiled(self, int8: bytes) -> Sweep | None:
+        if self.target.rknn is not None:
+            return rockchip.build(int8, self.target.rknn).sweep
         if self.target.vela is None:
-            return self.target.rknn and rockchip.build(int8, self.target.rknn).sweep
+            return None
         from skipless.targets.sweep import best_builds  # Needs the extra `npu`.
 
         return best_builds(int8, self.target, self.fastest)

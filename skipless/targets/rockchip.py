@@ -52,7 +52,7 @@ def build(int8: bytes, settings: RknnSettings, inputs: Sequence[np.ndarray] = ()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.onnx").write_bytes(int8)
         np.save(Path(folder, "inputs.npy"), inputs)
-        command = [toolkit_python(), "-I", Path(__file__).with_name("rknn_worker.py"), settings.platform]
+        command = [toolkit_python(), "-I", str(Path(__file__).with_name("rknn_worker.py")), settings.platform]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
             cause = ([line for line in done.stderr.splitlines() if line.strip()] or ["it gave no reason"])[-1]
