@@ -13,7 +13,7 @@ from skipless.compress.calibration import calibration_batches
 from skipless.compress.candidates import FitSettings
 from skipless.compress.fisher import fisher_factors, output_scales
 from skipless.compress.plan import as_stored, blank_student, from_stored
-from skipless.compress.survey import survey
+from skipless.compress.survey import Survey, survey
 from skipless.compress.warm_start import SMALL_MODEL_FIT, SMALL_MODEL_MACS, fitted
 from skipless.data.images import Images
 from skipless.deploy.export import Exported
@@ -38,6 +38,7 @@ TRIES, LARGE_MODEL_TRIES, LARGE_MODEL_MACS = 5, 3, 1e9
 LEVELS, PROBED_LEVELS, PLANNED_LEVELS = (44, 31, 22, 15, 11, 7), 15, 31
 UNCHANGED, FINE = Proposal(), Coarseness()
 HOPELESS = 1.25  # A rival that is estimated to be so far over a limit is not fitted.
+SLOWER = 1.2  # Than the original, for accuracy that cannot be measured.
 AMBITION = 4  # Training is given a plan that is expected to lose so many times what is allowed.
 
 
@@ -98,7 +99,7 @@ class Search:
         too_large = base.measured.flash_kib > self.goal.flash_kib
         trial = Coarseness(PROBED_LEVELS, math.inf if too_large else model.macs_a_cycle / model.weights_a_cycle)
         faster = ALIKE * self._option(coarseness=trial).estimate.cycles < base.option.estimate.cycles
-        affordable = self.goal.excess(self.point(base)) > 1 or (base.strain < 1 and self.allowance.trusted)
+        affordable = self.allowance.trusted and (base.strain < 1 or self.goal.excess(self.point(base)) > 1)
         if not (too_large or (faster and affordable and self.goal.fastest)):
             return
         with phase("Trying coarser weights"):
@@ -116,7 +117,9 @@ class Search:
                 self.batches = calibration_batches(teacher, images.part(slice(count)).inputs())
                 few = self.batches[: max(1, len(self.batches) * 3 // 8)]
                 self.fisher = fisher_factors(teacher, few[:: max(1, len(few) // 4)])
-                planner = Planner(teacher, self.model, self.constraints, survey(teacher, few, self.fisher))
+                # Generated images leave idle the channels that photos need, so by them nothing is narrowed or deleted.
+                losses = survey(teacher, few, self.fisher) if self.allowance.trusted else Survey()
+                planner = Planner(teacher, self.model, self.constraints, losses)
                 self.removable, least = paying_blocks(self.model, self.goal)
                 planner.add_plain(self.removable, few, self.fisher)
                 grid = min(self.grids, key=lambda each: abs(each.levels - PLANNED_LEVELS))
@@ -197,15 +200,16 @@ class Search:
                 return pick
 
     def _prudent(self, points: list[Point]) -> list[Point]:
-        """Generated images do not show the loss. So a limit is met as accurately as the original's cycles allow."""
+        """Generated images do not show the loss. So a limit is met as accurately as about the original's cycles allow."""
         original = self.point(self.original)
         if self.allowance.trusted or self.goal.excess(original) <= 1:
             return points
         fitting = [point for point in points if self.goal.excess(point) <= 1]
-        no_slower = [point for point in fitting if point.cycles <= original.cycles]
+        most = max(SLOWER * original.cycles, min((point.cycles for point in fitting), default=0))
+        quick = [point for point in fitting if point.cycles <= most]
         if any(self.goal.excess(self.point(each)) <= 1 for each in self.candidates):
             return []
-        return [min(no_slower, key=lambda point: point.strain)] if no_slower else points
+        return [min(quick, key=lambda point: point.strain)] if quick else points
 
     def _option(self, proposal: Proposal = UNCHANGED, coarseness: Coarseness = FINE, error: float = 0.0) -> Option:
         plan, deleted = list(proposal.plan), proposal.deleted

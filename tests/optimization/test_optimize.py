@@ -155,6 +155,13 @@ def test_a_block_that_cannot_be_converted_keeps_its_skip_and_says_why():
 
 
 @pytest.mark.journey
+def test_generated_images_narrow_and_delete_nothing(cli, teacher):
+    result = cli("optimize", *teacher[1:], "--target", "generic", "--minimize", "cycles", "--max-drop", 100, "--json")
+    assert not any(each["blocks_narrowed"] for each in result.json["optimization"]["candidates"])
+    assert not any(each["fate"] == "block deleted" for each in result.json["optimization"]["skips"])
+
+
+@pytest.mark.journey
 def test_the_users_metric_has_the_last_word(trained, digits):
     x, scores = digits[0][0], []
 
