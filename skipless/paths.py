@@ -1,6 +1,7 @@
 """Refusing a mistyped path at once, before the seconds that it takes to import torch."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ PARQUET, NPY, MODEL_SUFFIXES = ".parquet", ".npy", (".onnx", ".tflite")
 
 def check_file(path: Path, wanted: str) -> None:
     if not path.is_file():
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            path.stat()  # Raises if it may not be looked at.
         raise InputError(f"{path} {'is a folder' if path.exists() else 'does not exist'}. Give {wanted}.")
 
 

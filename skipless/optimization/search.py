@@ -200,7 +200,7 @@ class Search:
                 return pick
 
     def _prudent(self, points: list[Point]) -> list[Point]:
-        """Generated images do not show the loss. So a limit is met as accurately as about the original's cycles allow."""
+        """Generated images do not show the loss. So a limit is met as accurately as a few more cycles allow."""
         original = self.point(self.original)
         if self.allowance.trusted or self.goal.excess(original) <= 1:
             return points

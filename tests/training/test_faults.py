@@ -83,14 +83,18 @@ def test_a_full_disk_leaves_a_finished_run_as_it_was(cli):
     assert cli(*TRAIN, "--epochs", 0.4, "--resume").status == 0
 
 
-def test_a_read_only_folder_is_refused_at_once(cli, teacher, tmp_path):
+def test_a_read_only_folder_is_refused_at_once(cli, tmp_path):
     cli("distill", "--teacher", "none")  # Imports what another user may not be able to read.
     Path("kept").mkdir(0o555)
+    Path("model.onnx").touch()
     tmp_path.chmod(0o755)
     user = os.geteuid()
     os.seteuid(user or 65534)  # Root may write anywhere.
     try:
-        results = [cli(*words, "--out", "kept/run") for words in (["distill", *teacher], ["report", "model.onnx"])]
+        results = [
+            cli(*words, "--out", "kept/run")
+            for words in (["distill", "--teacher", "model.onnx"], ["report", "model.onnx"])
+        ]
     finally:
         os.seteuid(user)
     for result in results:
