@@ -105,10 +105,6 @@ class Allowance:
     def note_int8(self, teacher: list[Tensor], int8: list[Tensor]) -> None:
         self.int8_distances = distances(teacher, int8)
 
-    @property
-    def caution(self) -> float:
-        return CAUTION if isinstance(self.task, Classification) else 1
-
     def strain(self, teacher: list[Tensor], result: list[Tensor]) -> float:
         """1 at the limit. It grows about as the squared error does, so the strains of separate errors add up."""
         if isinstance(self.task, Classification):

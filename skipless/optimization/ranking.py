@@ -25,8 +25,6 @@ class Goal:
     sram_kib: float = math.inf
     flash_kib: float = math.inf
     fastest: bool = False  # Else the smallest.
-    usual_cycles: float = math.inf  # The original's.
-    caution: float = 1  # The strain at which the loss itself, with no margin, is at its limit.
 
     def excess(self, point: Point) -> float:
         """Above 1 if it does not fit."""
@@ -36,10 +34,7 @@ class Goal:
         """If none will do: the most accurate that fits, or else the accurate one that comes nearest."""
         fitting = [point for point in points if self.excess(point) <= 1]
         if fitting and not any(point.strain <= 1 for point in fitting):
-            # Being slower than the original is worth it only if that halves the loss.
-            tolerable = max(self.caution, 2 * min(point.strain for point in fitting))
-            close = [point for point in fitting if point.strain <= tolerable and point.cycles <= self.usual_cycles]
-            return min(_near_least(close or fitting, lambda point: point.strain), key=lambda point: point.cycles)
+            return min(_near_least(fitting, lambda point: point.strain), key=lambda point: point.cycles)
         pool = fitting or points
         pool = [point for point in pool if point.strain <= max(1, min(other.strain for other in pool))]
         if not fitting:

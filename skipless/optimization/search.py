@@ -66,7 +66,6 @@ class Search:
             a_weight = 1024 * measured.flash_kib / self.teacher.cost.parameters
             self.model.weights_a_cycle = bandwidth / min(1.0, a_weight)
             original.option = self._option()
-        self.goal = replace(self.goal, usual_cycles=measured.cycles, caution=self.allowance.caution)
         # The loss that an error of a given size causes, from INT8's own, enlarged until it shows.
         pairs = list(zip(bench.teacher_outputs, measured.outputs, output_scales(bench.teacher_outputs), strict=True))
         error = sum(((y - own) / scale).square().sum().item() for own, y, scale in pairs) / len(pairs[0][0])

@@ -54,7 +54,7 @@ POINTS = {
         (Goal(flash_kib=0.6), "middling"),
         (Goal(40, fastest=True), "tiny and wrong"),
         (Goal(10, fastest=True), "small"),
-        (Goal(60, fastest=True, usual_cycles=100, caution=1.5), "small"),
+        (Goal(60, fastest=True), "small"),
     ],
 )
 def test_the_choice(goal, best):
