@@ -64,7 +64,7 @@ class Classification:
         return images > 0 and compare(logits, logits, None).drop_upper_bound <= max_drop
 
     def score(self, teacher: list[Tensor], result: list[Tensor], labels: Tensor | None) -> Score:
-        wanted, got = _as_logits(teacher[0], result[0])
+        wanted, got = as_logits(teacher[0], result[0])
         found, loss = compare(wanted, got, labels), divergence(got, wanted).nan_to_num(1e9).item()
         return Score(
             loss, f"{found.agreement:.1f}% agreement and divergence {loss:.3g} on {found.images} held-out images", found
@@ -134,7 +134,7 @@ def expected_drop(teacher: Tensor, result: Tensor) -> float:
 
     Each image's errors, on the teacher's first few classes, are also tried on the images of about the same margin.
     """
-    teacher, result = _as_logits(teacher.cpu(), result.cpu())
+    teacher, result = as_logits(teacher.cpu(), result.cpu())
     top, classes = teacher.topk(min(RANKS, teacher.shape[1]))
     got = result.gather(1, classes)
     got[:, -1] = result.scatter(1, classes[:, :-1], -math.inf).amax(1)  # The last stands for all the others.
@@ -146,15 +146,11 @@ def expected_drop(teacher: Tensor, result: Tensor) -> float:
     return 100 * (probabilities[:, :1] - given).mean().item() if result.isfinite().all() else 100.0
 
 
-def are_probabilities(outputs: Tensor) -> bool:
-    return outputs.ndim == 2 and bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 0.1).all())
-
-
-def _as_logits(teacher: Tensor, result: Tensor) -> tuple[Tensor, Tensor]:
-    """A model file often ends in a softmax, which INT8 gives in steps of 1/256."""
-    if not are_probabilities(teacher):
-        return teacher, result
-    return teacher.clamp(min=1e-3).log(), result.clamp(min=1e-3).log()
+def as_logits(teacher: Tensor, result: Tensor, least: float = 1e-3) -> tuple[Tensor, Tensor]:
+    """A model file often ends in a softmax, which INT8 gives in steps of 1/256. No branch here waits for a GPU."""
+    probabilities = (teacher >= 0).all() & ((teacher.sum(1) - 1).abs() < 0.1).all()
+    first, second = (torch.where(probabilities, each.clamp(min=least).log(), each) for each in (teacher, result))
+    return first, second
 
 
 def task_for(outputs: list[Tensor]) -> Task:
@@ -174,7 +170,7 @@ def divergence(logits: Tensor, teacher: Tensor, temperature: float = TEMPERATURE
 
 def compare(teacher: Tensor, result: Tensor, labels: Tensor | None) -> Comparison:
     """Compare two sets of logits, image by image."""
-    teacher, result = _as_logits(teacher.cpu(), result.cpu())  # Apple's GPUs have no float64.
+    teacher, result = as_logits(teacher.cpu(), result.cpu())  # Apple's GPUs have no float64.
     answers = teacher.argmax(1)
     if labels is None:
         probabilities = teacher.double().softmax(1)

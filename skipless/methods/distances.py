@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from skipless.nn.modes import tensors_in
-from skipless.tasks import TEMPERATURE, are_probabilities, divergence
+from skipless.tasks import TEMPERATURE, as_logits, divergence
 
 
 def output_distance(output: Any, answer: Any, logits: bool, temperature: float = TEMPERATURE) -> Tensor:
@@ -16,8 +16,7 @@ def output_distance(output: Any, answer: Any, logits: bool, temperature: float =
 
 
 def _kd(output: Tensor, answer: Tensor, temperature: float) -> Tensor:
-    if are_probabilities(answer):  # A model file often ends in a softmax.
-        output, answer = (each.float().clamp(min=1e-20).log() for each in (output, answer))
+    answer, output = as_logits(answer.float(), output.float(), least=1e-20)
     return divergence(output, answer, temperature)
 
 

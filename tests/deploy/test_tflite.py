@@ -67,7 +67,7 @@ def assert_faithful(model, size, within=0.06):
     with tempfile.TemporaryDirectory() as folder:  # The importer knows all that the writer does.
         (path := Path(folder, "model.tflite")).write_bytes(tflite.content)
         source = TFLiteSource(path, ())
-    got = to_network(Graph(source.onnx), source.interface)(torch.tensor(inputs[0])).detach()
+    got = to_network(Graph(source.onnx), source.interface, keeps_ranges=True)(torch.tensor(inputs[0])).detach()
     np.testing.assert_allclose(got, wanted, atol=within * wanted.abs().max() + 0.02)
     return tflite.content
 
