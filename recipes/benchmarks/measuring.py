@@ -92,7 +92,7 @@ def reported(*words: Any) -> Figures:
             figures[f"{cost}_ratio"] = report["result"][cost] / report["teacher"][cost]
     if "optimization" in report:
         figures |= {role: report["optimization"][role] for role in ("original", "rival", "delivered")}
-        figures |= report["npu"]["tflite"].get("comparison", {}) | {
+        figures |= report["npu"].get("tflite", report.get("int8", {})).get("comparison", {}) | {
             "status": report["status"],
             "phases": report["seconds"],
         }

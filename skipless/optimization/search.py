@@ -158,8 +158,9 @@ class Search:
         return best
 
     def _pick(self, points: list[Point]) -> Candidate | Option:
-        """Where the least SRAM is wanted, no change of blocks may need more than leaving them alone."""
-        most = math.inf if self.goal.fastest else self.point(self.base).sram_kib
+        """Where the least SRAM is wanted, no change of blocks may need more, unless that is to fit the flash."""
+        base = self.point(self.base)
+        most = math.inf if self.goal.fastest or base.flash_kib > self.goal.flash_kib else base.sram_kib
         return self.goal.best(
             [point for point in points if point.sram_kib <= most or point.what is self.original] or points
         ).what

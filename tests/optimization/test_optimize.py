@@ -131,6 +131,13 @@ def test_ten_kills_change_nothing_in_the_result(cli, optimized):
     assert not list(Path("run").rglob("*.partial"))
 
 
+@pytest.mark.journey
+def test_a_limit_on_flash_alone_is_met(cli, teacher, optimized):
+    limit = 0.9 * json.loads((optimized[0] / "report.json").read_text())["optimization"]["original"]["flash_kib"]
+    result = cli("optimize", *teacher[1:], "--data", "digits", "--target", ETHOS, "--max-flash", limit, "--json")
+    assert result.json["optimization"]["delivered"]["flash_kib"] <= limit
+
+
 def test_an_impossible_limit_gets_the_nearest_result_and_the_layer_that_sets_the_peak(cli, teacher):
     result = cli("optimize", *teacher[1:], "--data", "digits", "--target", "generic", "--max-sram", 0.1, "--out", "run")
     assert result.status == 3 and "more than --max-sram 0.1" in result.out and "sets the peak" in result.out
