@@ -197,7 +197,7 @@ class _Delivery:
         """The file for the chip, run by its own runtime, is compared with the teacher on the test inputs."""
         (before, after), bench = self.measured, self.search.bench
         files, facts = {bundle.ONNX_FILE: after.onnx.content, bundle.INT8_FILE: after.int8}, dict[str, Any]()
-        kind, delivered = "INT8", Session(after.int8).logits
+        kind, delivered = "INT8", None
         inputs = bench.calibration[: TFLITE_CHECKS // 2]
         if self.target.rknn is not None:
             int8 = {"teacher": before.int8, "result": after.int8}
@@ -216,7 +216,7 @@ class _Delivery:
             files[bundle.TEACHER_TFLITE_FILE] = to_tflite(before.int8, before.sweep.split_pools).content
         if not len(splits.test):
             return files
-        runners = [Session(before.onnx.content).logits, delivered]
+        runners = [Session(before.onnx.content).logits, delivered or Session(after.int8).logits]
         runners += [bench.runner(before.int8).logits] if "fidelity" in report else []
         (wanted, got, *usual), labels = outputs_of(runners, splits.test)
         if usual:

@@ -1,4 +1,4 @@
-"""The hand-over as firmware takes it: a C header, and a test whose answer a chip gives to the bit."""
+"""The hand-over as firmware takes it: a C header, and a test whose answer TFLite Micro gives to the bit."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from skipless.nn.convs import UnevenConv2d, bias_of, pair
+from skipless.nn.convs import UnevenConv2d, bias_of, centre_of, pair
 from skipless.nn.nonlinearities import DynamicOp, carry_rule, compose
 
 Pair = tuple[int, int]
@@ -89,7 +89,8 @@ def conv_term(source: Value, conv: nn.Conv2d) -> Term:
     window = Window(pair(conv.stride), pair(conv.dilation), None if conv.kernel_size == (1, 1) else conv.padding_mode)
     weight = conv.weight
     if isinstance(conv, UnevenConv2d):
-        weight, _ = centred_kernel(weight, (1, 1), (-conv.margins[2], -conv.margins[0]))
+        top, left = centre_of(conv)
+        weight, _ = centred_kernel(weight, (1, 1), (-top, -left))
     return term_of(source, weight, bias_of(conv), conv.groups, window)
 
 

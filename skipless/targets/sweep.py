@@ -90,8 +90,7 @@ def _sweep(content: bytes, split_pools: bool, target: Target) -> Sweep:
     assert target.vela is not None
     tflite, settings, limit = to_tflite(content, split_pools).content, target.vela, target.sram_kib or AMPLE_KIB
     if settings.sram_is_cache:
-        only = compile_with_vela(tflite, settings, min(limit, settings.cache_kib or limit))
-        return Sweep(split_pools, [only], only)
+        return Sweep.of(compile_with_vela(tflite, settings, min(limit, settings.cache_kib or limit)))
     points = [compile_with_vela(tflite, settings, budget) for budget in (None, limit)]
     if points[1].sram_kib > 0.9 * limit:  # Show what more memory would buy.
         points.append(compile_with_vela(tflite, settings, AMPLE_KIB))
