@@ -67,7 +67,8 @@ def assert_faithful(model, size, within=0.06):
     with tempfile.TemporaryDirectory() as folder:  # The importer knows all that the writer does.
         (path := Path(folder, "model.tflite")).write_bytes(tflite.content)
         source = TFLiteSource(path, ())
-    got = to_network(Graph(source.onnx), source.interface, keeps_ranges=True)(torch.tensor(inputs[0])).detach()
+    clips = any(node.op_type == "Clip" for node in Graph(int8).nodes)  # The file leaves that to a range.
+    got = to_network(Graph(source.onnx), source.interface, keeps_ranges=clips)(torch.tensor(inputs[0])).detach()
     np.testing.assert_allclose(got, wanted, atol=within * wanted.abs().max() + 0.02)
     return tflite.content
 
